@@ -1,0 +1,40 @@
+"""plmforge: from text and labels to a small, fast, accurate model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from plmforge.support.errors import InputError
+
+if TYPE_CHECKING:
+    from plmforge.jobs.demo import demo
+    from plmforge.jobs.embed import embed
+    from plmforge.jobs.evaluate import evaluate
+    from plmforge.jobs.export import export
+    from plmforge.jobs.load import load
+    from plmforge.jobs.predict import predict
+    from plmforge.jobs.systems import systems
+    from plmforge.jobs.train import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "demo",
+    "embed",
+    "evaluate",
+    "export",
+    "load",
+    "predict",
+    "systems",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # A job is imported on first use, so that `--help` never waits for torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'plmforge' has no attribute {name!r}")
+    return getattr(import_module(f"plmforge.jobs.{name}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from plmforge.cli.main import main
+
+main()

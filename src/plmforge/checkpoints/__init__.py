@@ -1,0 +1,1 @@
+"""The model folder, and the two-way tables for transformers' families."""

@@ -1,0 +1,105 @@
+"""Writes a folder that transformers loads with its stock classes."""
+
+from pathlib import Path
+
+from plmforge.checkpoints.card import write_card
+from plmforge.checkpoints.files import write_json, write_tensors
+from plmforge.checkpoints.model import Checkpoint, ModelConfig
+from plmforge.checkpoints.published import POOLING_FLAGS
+from plmforge.checkpoints.stock_head import with_stock_head
+from plmforge.checkpoints.translate import find_family, tensor_names, write_config
+from plmforge.checkpoints.vocabulary import added_tokens
+
+
+def write_published(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Write the model, and return what transformers will do differently."""
+    config, task = checkpoint.config, checkpoint.config.task
+    family = find_family(config.family, "The model")
+    weights = {name: tensor.float() for name, tensor in checkpoint.weights.items()}
+    if task:
+        for name in "head.output.weight", "head.output.bias":
+            weights[name] = weights[name] / task.temperature
+    network, weights = with_stock_head(config.network, weights, family.head_activation)
+    tensors = {theirs: weights[ours] for ours, theirs in tensor_names(family, network).items()}
+    # Copies, because tied tensors from a pickle share memory, which safetensors refuses.
+    tensors |= {name: tensor.clone() for name, tensor in checkpoint.spare.items()}
+    if all(name.startswith(f"{family.prefix}.") for name in tensors):
+        tensors = {name.removeprefix(f"{family.prefix}."): t for name, t in tensors.items()}
+    write_tensors(folder / "model.safetensors", tensors)
+
+    padding = added_tokens(checkpoint.tokenizer).get(config.special_tokens.get("pad_token", ""), 0)
+    content = checkpoint.published_config | write_config(family, network.encoder, padding)
+    content |= {"model_type": config.family, "dtype": "float32", "torch_dtype": "float32"}
+    if task:
+        content |= {
+            "architectures": [f"{family.architecture}ForSequenceClassification"],
+            "problem_type": "single_label_classification",
+            "id2label": dict(enumerate(task.labels)),
+            "label2id": {label: index for index, label in enumerate(task.labels)},
+        }
+    write_json(folder / "config.json", content)
+    _write_tokenizer(checkpoint, folder)
+    if config.sentence_encoder and not task:
+        _write_sentence_modules(config, folder)
+    limits = _limits(config, added_layer=network != config.network)
+    write_card(checkpoint, folder, "transformers", limits)
+    return limits
+
+
+def readable_length(config: ModelConfig) -> int:
+    """The longest input on which transformers and plmforge agree."""
+    return min(config.window, config.max_length or config.window)
+
+
+def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
+    config = checkpoint.config
+    (folder / "tokenizer.json").write_text(checkpoint.tokenizer.to_json(), encoding="utf-8")
+    segments = config.network.encoder.embedding.features.get("segment", 0) > 1
+    # The named classes rebuild the normaliser. The generic one keeps ours, but gives segment ids
+    # only if they are listed.
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
+        "model_max_length": readable_length(config),
+    }
+    write_json(folder / "tokenizer_config.json", settings | config.special_tokens)
+
+
+def _write_sentence_modules(config: ModelConfig, folder: Path) -> None:
+    kinds = ["Transformer", "Pooling", *["Normalize"] * config.unit_vectors]
+    modules = [
+        {
+            "idx": index,
+            "name": str(index),
+            "path": f"{index}_{kind}" if index else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for index, kind in enumerate(kinds)
+    ]
+    write_json(folder / "modules.json", modules)
+    flags = {
+        f"pooling_mode_{f}": name == config.network.pooling for name, f in POOLING_FLAGS.items()
+    }
+    width = {"word_embedding_dimension": config.network.encoder.width}
+    write_json(folder / "1_Pooling" / "config.json", width | flags)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": config.window})
+
+
+def _limits(config: ModelConfig, added_layer: bool) -> list[str]:
+    length, task = readable_length(config), config.task
+    limits = [
+        f"transformers cuts a text at {length} tokens only if you pass truncation=True."
+        if config.max_length == length
+        else f"transformers does not read in windows: it differs on texts over {length} tokens, "
+        "for which it needs truncation=True."
+    ]
+    if task and task.threshold is not None:
+        limits.append(f"transformers always gives a label: drop scores under {task.threshold:.6f}.")
+    if task and task.columns and len(task.columns.text) > 1:
+        limits.append("transformers takes one text: join the text columns with line breaks.")
+    if added_layer:
+        limits.append(
+            "Pooling is done by one more layer of fixed weights. Run it in float32, and fine-tune "
+            "from the plmforge folder, not from this one."
+        )
+    return limits

@@ -1,0 +1,106 @@
+"""A model in memory, whichever format it came from."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from plmforge.nn.config import NetworkConfig, Rows
+from plmforge.nn.network import Network
+from plmforge.support.errors import InputError, listing
+from plmforge.support.values import Value
+from plmforge.text.columns import Columns
+from plmforge.text.tokenizer import Tokenizer
+from plmforge.text.windows import Text, Windows, tokenize
+
+FORMAT_VERSION = 1
+
+
+class ClassificationConfig(Value):
+    kind: Literal["classification"] = "classification"
+    labels: tuple[str, ...]
+    temperature: Annotated[float, Field(gt=0)] = 1.0
+    threshold: float | None = None
+    """A text whose best score is lower gets no label."""
+    columns: Columns | None = None
+    """The columns that it was trained on."""
+
+
+class ModelConfig(Value):
+    format_version: int = FORMAT_VERSION
+    family: str
+    """The transformers architecture that it exports to."""
+    network: NetworkConfig
+    window: Rows
+    max_length: Rows | None = None
+    sentence_encoder: bool = False
+    """Whether its pooling was trained to give sentence vectors."""
+    unit_vectors: bool = False
+    special_tokens: dict[str, str] = Field(default_factory=dict)
+    task: ClassificationConfig | None = None
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.window > self.network.encoder.max_tokens:
+            raise ValueError(f"the window can be {self.network.encoder.max_tokens} tokens at most")
+        head = self.network.head
+        if (head and head.outputs) != (self.task and len(self.task.labels)):
+            raise ValueError("the head needs one output for each label")
+        return self
+
+
+class Origin(Value):
+    """The published model that the weights descend from."""
+
+    name: str
+    commit: str | None = None
+    licence: str | None = None
+
+
+@dataclass
+class Checkpoint:
+    config: ModelConfig
+    weights: dict[str, Tensor]
+    tokenizer: Tokenizer
+    origin: Origin
+    record: dict[str, Any] = field(default_factory=dict)
+    """The settings and scores of the run that made it."""
+    private: dict[str, Tensor] = field(default_factory=dict)
+    """What it remembers of its training rows. Never exported."""
+    spare: dict[str, Tensor] = field(default_factory=dict)
+    """Tensors of a published model that we do not run, under their published names."""
+    published_config: dict[str, Any] = field(default_factory=dict)
+
+    def tokenize(self, texts: Iterable[Text], max_length: int | None = None) -> Windows:
+        config = self.config
+        windows = tokenize(self.tokenizer, texts, config.window, max_length or config.max_length)
+        embedding = config.network.encoder.embedding
+        if windows.ids.max(initial=0) >= embedding.vocabulary:
+            raise InputError(
+                f"{self.origin.name} has {embedding.vocabulary:,} embeddings, but its tokenizer "
+                f"gave id {windows.ids.max():,}. The two belong to different models."
+            )
+        windows.segments.clip(max=embedding.features.get("segment", 1) - 1, out=windows.segments)
+        return windows
+
+
+def check_weights(
+    config: NetworkConfig,
+    found: Mapping[str, Tensor],
+    source: object,
+    names: Mapping[str, str] | None = None,
+) -> None:
+    """Refuse tensors that are missing, left over or misshapen. `names` maps ours to the file's."""
+    wanted = {names[name] if names else name: s for name, s in Network.shapes(config).items()}
+    if missing := sorted(wanted.keys() - found.keys()):
+        raise InputError(f"{source} lacks tensors that its config needs: {listing(missing, 3)}.")
+    if extra := sorted(found.keys() - wanted.keys()):
+        raise InputError(f"{source} has tensors that its config cannot place: {listing(extra, 3)}.")
+    for name, shape in wanted.items():
+        if found[name].shape != shape or not found[name].is_floating_point():
+            raise InputError(
+                f"{source}: tensor {name!r} is {found[name].dtype} {list(found[name].shape)}, "
+                f"but its config needs floats {list(shape)}."
+            )

@@ -1,0 +1,110 @@
+"""Reads a folder in the format of transformers or sentence-transformers."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from plmforge.checkpoints.families import Family
+from plmforge.checkpoints.files import read_json, read_weights
+from plmforge.checkpoints.model import Checkpoint, ModelConfig, Origin, check_weights
+from plmforge.checkpoints.translate import find_family, read_config, tensor_names
+from plmforge.checkpoints.vocabulary import read_special_tokens, read_tokenizer
+from plmforge.support.errors import InputError, listing, reading
+
+POOLING_FLAGS = {"first": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
+# Heads for pre-training and for other tasks. Any other tensor without a place is an error.
+OTHER_HEADS = re.compile(
+    r"(\w+\.)?pooler\.|(cls|lm_head|predictions|sop_classifier|vocab_\w+|qa_outputs|classifier"
+    r"|pre_classifier|sequence_summary|(discriminator|generator)_\w+)\."
+)
+BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
+
+
+def read_published(folder: Path, name: str, commit: str | None) -> Checkpoint:
+    source = folder / "config.json"
+    content = read_json(source)
+    family = find_family(content.get("model_type"), name)
+    encoder = read_config(family, content, source)
+    tensors = _standard_names(family, read_weights(folder))
+    tokenizer = read_tokenizer(folder)
+    with reading(name):
+        labels = _labels(content, tensors.get(f"{family.head['output']}.bias"))
+        sentence = {} if labels else _sentence_settings(folder)
+        network = {"encoder": encoder, "pooling": sentence.pop("pooling", "mean")}
+        if labels:
+            network["pooling"] = "first"
+            network["head"] = {"outputs": len(labels), "hidden": family.head_activation}
+        stated = read_json(folder / "tokenizer_config.json").get("model_max_length")
+        window = sentence.pop("window", None) or stated or encoder.max_tokens
+        fields = {
+            "family": content["model_type"],
+            "network": network,
+            "window": int(min(window, encoder.max_tokens)),
+            "special_tokens": read_special_tokens(folder, tokenizer),
+            "task": {"labels": labels} if labels else None,
+        }
+    config = ModelConfig.parse(fields | sentence, source)
+    names = tensor_names(family, config.network)
+    unplaced = tensors.keys() - names.values()
+    spare = {key: tensors.pop(key) for key in sorted(unplaced) if OTHER_HEADS.match(key)}
+    check_weights(config.network, tensors, name, names)
+    weights = {ours: tensors[theirs] for ours, theirs in names.items()}
+    origin = Origin(name=name, commit=commit, licence=_licence(folder))
+    return Checkpoint(config, weights, tokenizer, origin, spare=spare, published_config=content)
+
+
+def _standard_names(family: Family, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the spellings of old files, and of files that hold an encoder alone."""
+    bare = not any(name.startswith(f"{family.prefix}.") for name in tensors)
+    prefix = f"{family.prefix}." if bare else ""
+    return {
+        prefix + re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name)): tensor
+        for name, tensor in tensors.items()
+        if not name.endswith(BUFFERS)
+    }
+
+
+def _labels(content: dict[str, Any], bias: Tensor | None) -> list[str]:
+    """The classes of a head that picks one label for a text. Other heads give none."""
+    classifies = any("SequenceClassification" in a for a in content.get("architectures") or ())
+    single = content.get("problem_type") in (None, "single_label_classification")
+    if not (classifies and single):
+        return []
+    names = content.get("id2label") or {}
+    count = len(bias) if bias is not None else len(names) or 2
+    return [str(names.get(str(i), f"LABEL_{i}")) for i in range(count)] if count > 1 else []
+
+
+def _sentence_settings(folder: Path) -> dict[str, Any]:
+    modules = read_json(folder / "modules.json", list)
+    paths = {module["type"].rpartition(".")[2]: Path(module["path"]).name for module in modules}
+    if "Pooling" not in paths:
+        return {}
+    pooling = read_json(folder / paths["Pooling"] / "config.json")
+    modes = [
+        key.removeprefix("pooling_mode_")
+        for key, chosen in pooling.items()
+        if key.startswith("pooling_mode_") and chosen
+    ] or [str(pooling.get("pooling_mode"))]
+    ours = [name for name, flag in POOLING_FLAGS.items() if modes in ([flag], flag.split("_")[:1])]
+    others = paths.keys() - {"Transformer", "Pooling", "Normalize"}
+    if others or not ours:
+        raise InputError(
+            f"{folder} pools with {listing(others or modes)}. plmforge reproduces first-token, "
+            "mean and max pooling, with or without normalisation."
+        )
+    return {
+        "pooling": ours[0],
+        "window": read_json(folder / "sentence_bert_config.json").get("max_seq_length"),
+        "sentence_encoder": True,
+        "unit_vectors": "Normalize" in paths,
+    }
+
+
+def _licence(folder: Path) -> str | None:
+    card = folder / "README.md"
+    text = card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
+    found = re.search(r"^license:\s*(?:- )?['\"]?([\w.-]+)", text, re.MULTILINE)
+    return found[1] if found else None

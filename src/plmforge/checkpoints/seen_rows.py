@@ -1,0 +1,32 @@
+"""Which texts a model was trained on, kept as salted hashes."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from plmforge.checkpoints.model import Checkpoint
+from plmforge.text.duplicates import row_hashes
+from plmforge.text.windows import Text
+
+
+def was_trained_on(checkpoint: Checkpoint, texts: Sequence[Text]) -> NDArray[np.bool_]:
+    private = checkpoint.private
+    if "salt" not in private:
+        return np.zeros(len(texts), bool)
+    return np.isin(row_hashes(texts, private["salt"].numpy().tobytes()), private["trained_rows"])
+
+
+def remember_rows(
+    base: Checkpoint, trained: Sequence[Text], dev: Sequence[Text]
+) -> dict[str, Tensor]:
+    """Add a run's rows to those that its base model had already used."""
+    salt = base.private.get("salt", torch.tensor(list(secrets.token_bytes(16)), dtype=torch.uint8))
+    private = {"salt": salt}
+    for name, texts in ("trained_rows", trained), ("dev_rows", dev):
+        hashes = row_hashes(texts, salt.numpy().tobytes())
+        private[name] = torch.from_numpy(np.union1d(hashes, base.private.get(name, hashes)))
+    return private

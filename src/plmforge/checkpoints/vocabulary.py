@@ -1,0 +1,79 @@
+"""Reads a model's tokenizer from whichever files it has."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+from tokenizers import implementations, normalizers, processors
+
+from plmforge.checkpoints.files import read_json
+from plmforge.support.errors import InputError, reading
+from plmforge.text.tokenizer import UNKNOWN_TOKENS, SubwordTokenizer, Tokenizer
+
+USUAL_SPECIAL_TOKENS = {
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": UNKNOWN_TOKENS,
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
+BERT_NORMALISER_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    settings = read_json(folder / "tokenizer_config.json")
+    with reading(f"The tokenizer in {folder}"):
+        backend = _read_backend(folder, bool(settings.get("add_prefix_space")))
+        # Where the two files disagree, transformers follows tokenizer_config.json.
+        if isinstance(backend.normalizer, normalizers.BertNormalizer):
+            for key in BERT_NORMALISER_KEYS.keys() & settings.keys():
+                setattr(backend.normalizer, BERT_NORMALISER_KEYS[key], settings[key])
+        if read_json(folder / "sentence_bert_config.json").get("do_lower_case"):
+            steps = [normalizers.Lowercase(), backend.normalizer]
+            backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    tokenizer = SubwordTokenizer(backend)
+    if not any(piece.ids for piece in tokenizer.template(1)):
+        raise InputError(f"The tokenizer in {folder} adds no start token, which encoders need.")
+    return tokenizer
+
+
+def _read_backend(folder: Path, prefix_space: bool) -> tokenizers.Tokenizer:
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    built: implementations.BaseTokenizer
+    if (folder / "vocab.txt").exists():
+        built = implementations.BertWordPieceTokenizer(str(folder / "vocab.txt"))
+    elif (folder / "merges.txt").exists():
+        files = str(folder / "vocab.json"), str(folder / "merges.txt")
+        built = implementations.ByteLevelBPETokenizer(*files, add_prefix_space=prefix_space)
+        built.add_special_tokens(["<s>", "</s>", "<pad>", "<unk>", "<mask>"])
+        end, start = ((token, built.token_to_id(token)) for token in ("</s>", "<s>"))
+        built.post_processor = processors.RobertaProcessing(end, start)
+    else:
+        raise InputError(
+            f"{folder} needs tokenizer.json, vocab.txt, or vocab.json with merges.txt. For a "
+            "SentencePiece model, transformers' save_pretrained writes tokenizer.json."
+        )
+    added = read_json(folder / "added_tokens.json")
+    built.add_tokens(sorted(added, key=added.get))
+    return tokenizers.Tokenizer.from_str(built.to_str())
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    return {t["content"]: t["id"] for t in json.loads(tokenizer.to_json())["added_tokens"]}
+
+
+def read_special_tokens(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
+    """The token that plays each role. transformers needs them named in an export."""
+    stated = read_json(folder / "special_tokens_map.json")
+    stated |= read_json(folder / "tokenizer_config.json")
+    present = added_tokens(tokenizer)
+    roles = {}
+    for role, usual in USUAL_SPECIAL_TOKENS.items():
+        if token := stated.get(role) or next((t for t in usual if t in present), None):
+            roles[role] = token["content"] if isinstance(token, dict) else token
+    return roles

@@ -1,0 +1,24 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(help="A folder, or a Hub name with an optional @revision.")]
+Texts = Annotated[str | None, Argument(help="A file or folder of texts, or - for standard input.")]
+OutFolder = Annotated[str, Option(metavar="DIR", help="The folder to write.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+Text = Annotated[list[str] | None, Option(help="A text, in place of a file. Repeatable.")]
+TextPair = Annotated[list[str] | None, Option(help="The second text, one for each --text.")]
+TextColumn = Annotated[list[str] | None, Option(metavar="NAME", help="Repeat it to join columns.")]
+PairColumn = Annotated[str | None, Option(metavar="NAME", help="The second text of a pair.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The label.")]
+MaxLength = Annotated[
+    int | None, Option(metavar="N", help="Cut texts to N tokens. By default they are read whole.")
+]
+
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32 or bf16.")]
+Threads = Annotated[int | None, Option(metavar="N", help="By default, the CPU quota.")]

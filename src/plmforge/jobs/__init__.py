@@ -1,0 +1,1 @@
+"""One file for each verb. The Python interface is these functions."""

@@ -1,0 +1,233 @@
+"""The stages of `train`: a head, a baseline, a warm start, the loop, and calibration."""
+
+import hashlib
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import plmforge
+from plmforge.checkpoints.model import Checkpoint, ClassificationConfig, ModelConfig
+from plmforge.checkpoints.seen_rows import remember_rows
+from plmforge.jobs.splits import Splits
+from plmforge.nn.config import HeadConfig
+from plmforge.nn.network import Network
+from plmforge.recipes.fine_tuning import FineTuning, with_defaults
+from plmforge.support.console import note, warn
+from plmforge.support.errors import listing
+from plmforge.support.hardware import Hardware
+from plmforge.tasks import baseline, calibration, metrics
+from plmforge.tasks.classification import Classification
+from plmforge.training import warm_start
+from plmforge.training.loop import Loop, Outcome
+from plmforge.training.resume import RunStore
+from plmforge.training.strategy import Accumulate
+
+# A head that fine-tuning follows needs only a sample of the rows.
+WARM_ROWS, WARM_ROWS_PER_CLASS = 1000, 150
+WARM_SHARE_OF_TIME = 0.7
+CENTRE_ROWS_PER_CLASS = 4
+SECONDS_TO_SAVE = 1.5
+# A run may resume on another machine, or save at another pace.
+FREE_SETTINGS = {"pass_tokens", "checkpoint_seconds"}
+
+
+class FineTune:
+    def __init__(
+        self,
+        base: Checkpoint,
+        splits: Splits,
+        asked: FineTuning,
+        given: Mapping[str, Any],
+        hardware: Hardware,
+    ) -> None:
+        self.splits, self.hardware = splits, hardware
+        self.start = start = _with_head(base, splits, asked)
+        texts, config = start.tokenize(splits.texts), start.config.network
+        self.tokens, self.dev_tokens = (
+            int(texts.sizes[r].sum()) for r in (splits.train, splits.dev)
+        )
+        self.settings = settings = with_defaults(
+            asked,
+            given,
+            config.encoder,
+            splits.counts,
+            self.tokens,
+            self.dev_tokens,
+            hardware.pass_tokens,
+        )
+        if settings.dropout is not None:
+            config = config.but(encoder=config.encoder.with_dropout(settings.dropout))
+        network = Network.of(config, start.weights, hardware.device)
+        base.weights, start.weights = {}, {}  # The network has its own copy.
+        self.task = Classification(
+            network,
+            texts,
+            splits.classes,
+            splits.counts,
+            settings.metric,
+            settings.label_smoothing,
+            settings.class_weights,
+            settings.pass_tokens,
+        )
+        self.centres = start.private.get("class_centres")
+        self.spread = warm_start.spread_over_classes(splits.classes, splits.train, settings.seed)
+        self._describe()
+
+    def _describe(self) -> None:
+        settings, config, texts = self.settings, self.start.config, self.task.texts
+        if long := np.count_nonzero(np.diff(texts.window_edges) > 1):
+            note(f"{long:,} texts are longer than {config.window} tokens, and are read in windows.")
+        if absent := [self.splits.labels[c] for c in np.flatnonzero(self.splits.counts == 0)]:
+            warn(
+                f"The data has no rows of {listing(absent, 5)}. The model keeps them, but "
+                + ("fine-tuning may blur them." if settings.epochs else "only its head is trained.")
+            )
+        plan = (
+            f"{settings.epochs:g} epochs, batch size {settings.batch_size}, rate {settings.lr:g}"
+            if settings.epochs
+            else "the head alone"
+        )
+        note(f"Settings: {plan}; best by {settings.metric}; on {self.hardware}.")
+
+    def run(self, scratch: Path, began: float, budget: float, *, overwrite: bool) -> Checkpoint:
+        task, settings, splits = self.task, self.settings, self.splits
+        identity = {
+            "data": splits.fingerprint(),
+            "base model": _fingerprint(self.start, task.network),
+            "time": budget,
+            **settings.model_dump(exclude=FREE_SETTINGS),
+        }
+        store = RunStore(scratch, identity, overwrite=overwrite)
+        to_beat = self._baseline()
+        strategy = Accumulate(task.network, task, settings.pass_tokens)
+        validate = partial(task.validate, splits.dev)
+        loop = Loop(task.network, strategy, splits.train, validate, settings, self.hardware, store)
+        if store.started:
+            loop.resume()
+        else:
+            self._warm_up(loop, began + budget)
+        outcome = loop.run()
+        finished = self._finish(outcome)
+        finished.record |= {"baseline": to_beat, "seconds": round(time.monotonic() - began, 1)}
+        return finished
+
+    def _baseline(self) -> dict[str, float]:
+        splits, settings = self.splits, self.settings
+        rows = baseline.affordable(splits.texts, splits.train, settings.seed)
+        predicted = baseline.tfidf_predictions(
+            splits.texts, splits.classes, rows, splits.dev, balanced=settings.class_weights
+        )
+        score = metrics.score(settings.metric, splits.classes[splits.dev], predicted)
+        return {"rows": len(rows), settings.metric: score}
+
+    def _warm_up(self, loop: Loop, deadline: float) -> None:
+        task, settings, dev = self.task, self.settings, self.splits.dev
+        began = time.monotonic()
+        dev_features = warm_start.read_features(task, dev)
+        seconds_per_token = (time.monotonic() - began) / self.dev_tokens
+        # After the loop come one more score, the class centres and the save.
+        closing_tokens = self.dev_tokens + task.sizes[self._centre_rows()].sum()
+        deadline -= seconds_per_token * closing_tokens + SECONDS_TO_SAVE
+        if settings.warm_start:
+            enough = max(WARM_ROWS, WARM_ROWS_PER_CLASS * len(task.counts))
+            rows = self.spread[:enough] if settings.epochs else self.spread
+            share = WARM_SHARE_OF_TIME if settings.epochs else 0.9
+            limit = began + share * (deadline - began)
+            score, logits = warm_start.warm_start(
+                task, rows, dev, dev_features, limit, self.centres
+            )
+            note(f"Head on the frozen encoder: {score.metric:.2%} on dev, loss {score.loss:.3f}.")
+        else:
+            logits = warm_start.Probe.of(task)(dev_features)
+            score = task.score(logits, dev)
+        loop.start(score, logits, deadline - time.monotonic() if math.isfinite(deadline) else None)
+
+    def _centre_rows(self) -> np.ndarray:
+        return self.spread[: CENTRE_ROWS_PER_CLASS * np.count_nonzero(self.task.counts)]
+
+    def _finish(self, outcome: Outcome) -> Checkpoint:
+        splits, settings, start = self.splits, self.settings, self.start
+        true = splits.classes[splits.dev]
+        temperature, _ = calibration.fit_temperature(outcome.outputs, true)
+        scores = calibration.probabilities(outcome.outputs, temperature)
+        predicted, confidence = scores.argmax(1), scores.max(1)
+        threshold = None
+        if settings.min_precision:
+            threshold = calibration.find_threshold(
+                confidence, predicted == true, settings.min_precision
+            )
+            if threshold == calibration.NEVER:
+                warn(
+                    f"No threshold gives {settings.min_precision:.1%} precision on {len(true):,} "
+                    "held-out rows, so coverage is 0: every label will be null. Add rows, or lower "
+                    "--min-precision."
+                )
+        assert start.config.task
+        config = start.config.but(
+            task=start.config.task.but(temperature=temperature, threshold=threshold)
+        )
+        trained, held_out = (
+            [splits.texts[row] for row in rows] for rows in (splits.train, splits.dev)
+        )
+        private = remember_rows(start, trained, held_out)
+        self.task.network.eval().load_state_dict(outcome.weights)
+        centres = warm_start.class_centres(self.task, self._centre_rows(), self.centres)
+        if centres is not None:
+            private["class_centres"] = centres
+        progress = outcome.progress
+        record = {
+            "plmforge": plmforge.__version__,
+            "settings": settings.model_dump(),
+            "hardware": str(self.hardware),
+            "rows": {"train": len(splits.train), "dev": len(splits.dev)},
+            "metrics": metrics.all_scores(true, predicted, confidence, threshold),
+            "threshold": threshold,
+            "history": progress.history,
+            "best_step": progress.history[progress.best]["step"],
+            "stopped": progress.stopped,
+        }
+        return Checkpoint(config, outcome.weights, start.tokenizer, start.origin, record, private)
+
+
+def _with_head(base: Checkpoint, splits: Splits, asked: FineTuning) -> Checkpoint:
+    """The base model with an output row for each class. New rows are zero."""
+    network, labels = base.config.network, tuple(splits.labels)
+    known = base.config.task.labels if base.config.task else ()
+    weights = {
+        name: tensor for name, tensor in base.weights.items() if not name.startswith("head.")
+    }
+    output: dict[str, Tensor] = {
+        "head.output.weight": torch.zeros(len(labels), network.encoder.width),
+        "head.output.bias": torch.zeros(len(labels)),
+    }
+    if network.head and labels[: len(known)] == known:
+        for name, tensor in output.items():
+            tensor[: len(known)] = base.weights[name]
+        weights, network = base.weights, network.but(head=network.head.but(outputs=len(labels)))
+    else:
+        first = base.config.sentence_encoder and network.pooling == "first"
+        network = network.but(
+            pooling="first" if first else "mean", head=HeadConfig(outputs=len(labels))
+        )
+    fields = dict(base.config) | {
+        "network": network,
+        "window": asked.window or base.config.window,
+        "max_length": asked.max_length or base.config.max_length,
+        "task": ClassificationConfig(labels=labels, columns=splits.columns),
+    }
+    return replace(base, config=ModelConfig.parse(fields, "Settings"), weights=weights | output)
+
+
+def _fingerprint(start: Checkpoint, network: Network) -> str:
+    digest = hashlib.sha256((start.config.model_dump_json() + start.tokenizer.to_json()).encode())
+    for weight in network.state_dict().values():
+        digest.update(weight.cpu().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,117 @@
+"""`train`: from labelled text to a model folder."""
+
+import math
+import time as clock
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from plmforge.checkpoints.folder import read_checkpoint, write_checkpoint
+from plmforge.inference.model import Model
+from plmforge.jobs.fine_tune import FineTune
+from plmforge.jobs.inputs import Names
+from plmforge.jobs.splits import make_splits
+from plmforge.recipes.base_models import check_vocabulary, choose_base_model
+from plmforge.recipes.fine_tuning import check_settings
+from plmforge.support.atomic import NewFolder, PathLike
+from plmforge.support.console import note
+from plmforge.support.errors import InputError, listing, unknown
+from plmforge.support.hardware import set_up
+from plmforge.tasks.metrics import metric_name
+from plmforge.text.columns import Columns
+from plmforge.text.examples import Examples, read_examples
+from plmforge.text.tables import Data
+from plmforge.training.settings import parse_duration
+
+
+def train(
+    data: Data,
+    *,
+    out: PathLike,
+    model: PathLike | None = None,
+    task: str | None = None,
+    dev: Data = None,
+    text_column: Names = None,
+    pair_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    time_column: str | None = None,
+    metric: str | None = None,
+    class_weights: bool = False,
+    min_precision: float | None = None,
+    epochs: float | None = None,
+    time: str | float | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    seed: int | None = None,
+    set: Mapping[str, Any] | Sequence[str] | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    threads: int | None = None,
+) -> Model:
+    """Fine-tune a classifier, save it in `out` and return it. Its `report` holds the scores.
+
+    What is not given is chosen from the data and the hardware. Repeating an interrupted call
+    resumes it.
+    """
+    began = clock.monotonic()
+    budget = math.inf if time is None else parse_duration(time)
+    if task not in (None, "classification"):
+        raise unknown("task", str(task), ["classification"])
+    if dev is not None and (group_column or time_column):
+        raise InputError("--dev replaces the split that --group-column and --time-column control.")
+    given = _given_settings(
+        set,
+        metric=metric,
+        class_weights=class_weights or None,
+        min_precision=min_precision,
+        epochs=epochs,
+        lr=lr,
+        batch_size=batch_size,
+        max_length=max_length,
+        seed=seed,
+    )
+    asked = check_settings(given)
+    hardware = set_up(device, precision, threads)
+    columns = Columns.asked(text_column, pair_column, label=label_column)
+    inputs = [dev, *(data if isinstance(data, list | tuple) else [data])]
+    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder:
+        examples = read_examples(data, columns.but(group=group_column, time=time_column))
+        dev_examples = None if dev is None else read_examples(dev, columns, examples.columns)
+        _describe(examples)
+        name, reason = (model, "as asked") if model else choose_base_model(examples.texts)
+        base = read_checkpoint(name)
+        note(f"Base model: {name} (licence {base.origin.licence or 'not stated'}): {reason}.")
+        check_vocabulary(base.tokenizer, examples.texts, str(name), asked.max_unknown)
+        splits = make_splits(examples, dev_examples, base, asked.seed, task_given=bool(task))
+        run = FineTune(base, splits, asked, given, hardware)
+        finished = run.run(folder.scratch, began, budget, overwrite=overwrite)
+        del run, base
+        with folder.publish() as draft:
+            write_checkpoint(finished, draft)
+    return Model(finished, hardware)
+
+
+def _given_settings(
+    overrides: Mapping[str, Any] | Sequence[str] | None, **options: Any
+) -> dict[str, Any]:
+    if not isinstance(overrides, Mapping):
+        pairs = [overrides] if isinstance(overrides, str) else overrides or ()
+        if malformed := [pair for pair in pairs if "=" not in pair]:
+            raise InputError(f"--set takes key=value, and was given {listing(malformed)}.")
+        overrides = dict(pair.split("=", 1) for pair in pairs)
+    given = {key: value for key, value in options.items() if value is not None}
+    given |= {key.strip().replace("-", "_"): value for key, value in overrides.items()}
+    if "metric" in given:
+        given["metric"] = metric_name(str(given["metric"]))
+    return given
+
+
+def _describe(examples: Examples) -> None:
+    columns = examples.columns
+    pair = f", paired with {columns.pair!r}" if columns.pair else ""
+    note(
+        f"Task: classification of {len(examples.texts):,} rows. Text: {listing(columns.text)}"
+        f"{pair}. Label: {columns.label!r}."
+    )

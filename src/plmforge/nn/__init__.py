@@ -1,0 +1,1 @@
+"""The padding-free transformer. It knows nothing of files, labels or losses."""

@@ -1,0 +1,153 @@
+"""The attention back end, and the only place that pads.
+
+Sequences of nearly equal length form a block `[sequences × heads, length, head width]`. One
+gather moves all packed rows into the blocks, and one moves the results back.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from plmforge.nn.kernels import dropout
+from plmforge.nn.layout import Ints, Layout
+
+# A block ends when its padding costs more than another block's calls, or when its scores
+# outgrow the cache. Both count query-key pairs over all heads.
+CPU_WASTE, CPU_SIZE = 2**15, 2**20
+ACCELERATOR_WASTE, ACCELERATOR_SIZE = 2**24, 2**28
+# oneDNN compiles a kernel for each bf16 shape. Short blocks have too many shapes and too little
+# work to repay that, so they use fp32. Long ones are rounded to a few lengths.
+SHORTEST_BF16_BLOCK, BF16_LENGTH_STEP = 96, 16
+
+
+@dataclass(frozen=True)
+class _Gather:
+    rows: Tensor
+    holes: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.rows).index_fill_(0, self.holes, 0)
+
+
+class _Move(torch.autograd.Function):
+    """A one-to-one gather. Its gradient is the opposite gather, far cheaper than a scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: _Gather, back: _Gather) -> Tensor:
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(grad), None, None
+
+
+class _Side:
+    """The queries' or the keys' places in the blocks."""
+
+    def __init__(self, layout: Layout, groups: list[Ints], heads: int, like: Tensor) -> None:
+        self.rows = layout.total + layout.filler
+        self.shapes, self.real, self.positions = [], [], []
+        slots = []
+        for group in groups:
+            length = max(1, int(layout.lengths[group].max()))
+            if like.is_cpu and like.dtype == torch.bfloat16 and length >= SHORTEST_BF16_BLOCK:
+                length += -length % BF16_LENGTH_STEP
+            real = np.arange(length) < layout.lengths[group, None]
+            tokens = np.where(real, layout.starts[group, None] + np.arange(length), -1)
+            slots.append((tokens[:, None] * heads + np.arange(heads)[:, None]).ravel())
+            self.shapes.append((len(group), heads, length))
+            self.real.append(real)
+            self.positions.append(layout.positions[tokens])
+        self.sizes = [len(block) for block in slots]
+        sources = np.concatenate(slots)
+        targets = np.full(self.rows * heads, -1)
+        targets[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
+        self.there, self.back = (
+            _Gather(
+                torch.as_tensor(rows.clip(0), device=like.device),
+                torch.as_tensor(np.flatnonzero(rows < 0), device=like.device),
+            )
+            for rows in (sources, targets)
+        )
+
+    def spread(self, x: Tensor) -> list[Tensor]:
+        """`[rows, heads, width]` to blocks `[sequences, heads, length, width]`."""
+        parts = _Move.apply(x.flatten(0, 1), self.there, self.back).split(self.sizes)
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def collect(self, blocks: list[Tensor]) -> Tensor:
+        """Blocks to `[rows, heads × width]`."""
+        joined = torch.cat([block.flatten(0, 2) for block in blocks])
+        packed: Tensor = _Move.apply(joined, self.back, self.there)
+        return packed.view(self.rows, -1)
+
+
+class _Plan:
+    def __init__(self, queries: Layout, keys: Layout, heads: int, like: Tensor) -> None:
+        groups = _group(queries.lengths, keys.lengths, heads, like.is_cpu)
+        self.keys = _Side(keys, groups, heads, like)
+        self.queries = self.keys if queries is keys else _Side(queries, groups, heads, like)
+        self.biases: list[Tensor | None] = []
+        for asking, asked, real in zip(
+            self.queries.positions, self.keys.positions, self.keys.real, strict=True
+        ):
+            allowed = keys.pattern(asking[:, :, None], asked[:, None]) & real[:, None]
+            bias = torch.from_numpy(np.where(allowed, np.float32(0), np.float32(-1e30)))
+            self.biases.append(None if allowed.all() else bias[:, None].to(like))
+
+
+def _group(query_lengths: Ints, key_lengths: Ints, heads: int, on_cpu: bool) -> list[Ints]:
+    most_waste, most = (CPU_WASTE, CPU_SIZE) if on_cpu else (ACCELERATOR_WASTE, ACCELERATOR_SIZE)
+    order = np.argsort(-key_lengths, kind="stable")
+    pairs = (query_lengths * key_lengths * heads)[order].tolist()
+    edges, waste = [0], 0
+    for index in range(1, len(pairs)):
+        padded = pairs[edges[-1]]
+        waste += padded - pairs[index]
+        if waste > most_waste or padded * (index - edges[-1] + 1) > most:
+            edges.append(index)
+            waste = 0
+    return [order[start:end] for start, end in pairwise([*edges, len(pairs)])]
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float
+) -> Tensor:
+    """Attention within each sequence: `[rows, heads, width]` to `[query rows, heads × width]`."""
+    heads = query.shape[1]
+    # A layout must not key its own dictionary, or the cycle would keep every batch alive.
+    name = (None if queries is keys else keys, heads)
+    if name not in queries.plans:
+        queries.plans[name] = _Plan(queries, keys, heads, query)
+    plan = queries.plans[name]
+    blocks = zip(
+        plan.queries.spread(query),
+        plan.keys.spread(key),
+        plan.keys.spread(value),
+        plan.biases,
+        strict=True,
+    )
+    mixed: Tensor = plan.queries.collect([_attend_block(q, k, v, b, rate) for q, k, v, b in blocks])
+    return mixed
+
+
+def _attend_block(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rate: float
+) -> Tensor:
+    dtype = query.dtype
+    if query.is_cpu and dtype == torch.bfloat16 and query.shape[2] < SHORTEST_BF16_BLOCK:
+        query, key, value = query.float(), key.float(), value.float()
+        bias = None if bias is None else bias.float()
+    # The fused CPU kernel has no dropout, and its bf16 backward pass is very slow.
+    if query.is_cpu and (rate or (query.requires_grad and query.dtype == torch.bfloat16)):
+        scores = (query * query.shape[-1] ** -0.5) @ key.mT
+        if bias is not None:
+            scores += bias
+        return (dropout(scores.softmax(-1), rate) @ value).to(dtype)
+    return functional.scaled_dot_product_attention(query, key, value, bias, rate).to(dtype)

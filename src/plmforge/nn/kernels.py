@@ -1,0 +1,76 @@
+"""Small operations for which torch's default is slow on a CPU."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+MASK_POOL_SIZE = 2**21
+
+
+@cache
+def fp32_needs_onednn() -> bool:
+    """On AMD processors MKL leaves AVX-512 unused, and oneDNN is twice as fast."""
+    features = torch.cpu.get_capabilities()
+    wide_amd = features.get("avx512_f") and "AMD" in features.get("cpu_name", "")
+    return bool(wide_amd) and torch.backends.mkldnn.is_available()
+
+
+def uses_onednn(like: Tensor) -> bool:
+    return like.is_cpu and (like.dtype == torch.bfloat16 or fp32_needs_onednn())
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        return _onednn_linear(grad, weight.T), _onednn_linear(grad.T, x.T), grad.sum(0)
+
+
+class Linear(nn.Module):
+    """`[rows, inputs]` to `[rows, outputs]`. Its weights start unset."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32 and uses_onednn(x):
+            product: Tensor = _OneDnnLinear.apply(x, self.weight, self.bias)
+            return product
+        return functional.linear(x, self.weight, self.bias)
+
+
+@cache
+def _mask_pool(size: int, rate: float, dtype: torch.dtype) -> Tensor:
+    kept = torch.rand(size, generator=torch.Generator().manual_seed(0)) >= rate
+    return (kept / (1 - rate)).to(dtype)
+
+
+def dropout(x: Tensor, rate: float, *, plus: Tensor | None = None) -> Tensor:
+    """Dropout, with an optional residual added in the same pass.
+
+    A CPU draws random numbers on one thread, slowly. So a mask is a stretch of one long mask,
+    drawn once, from a random offset. It also costs no memory in the backward pass.
+    """
+    if rate == 0 or not x.is_cpu:
+        x = functional.dropout(x, rate)
+        return x if plus is None else plus + x
+    size = x.numel()
+    pool = _mask_pool(max(MASK_POOL_SIZE, 2 << size.bit_length()), rate, x.dtype)
+    offset = int(torch.randint(len(pool) - size, ()))
+    mask = pool[offset : offset + size].view(x.shape)
+    return x * mask if plus is None else torch.addcmul(plus, x, mask)

@@ -1,0 +1,45 @@
+"""A stack of layers over packed tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from plmforge.nn.config import TransformerConfig
+from plmforge.nn.kernels import uses_onednn
+from plmforge.nn.layout import Ints, Layout
+from plmforge.nn.slots import build
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = build(config.embedding, config)
+        self.layers = nn.ModuleList(build(layer, config) for layer in config.layers)
+
+    def forward(
+        self, ids: Ints, layout: Layout, tokens: Ints | None = None, depths: Sequence[int] = (-1,)
+    ) -> list[Tensor]:
+        """Return `[tokens, width]` at each depth: 0 is the embedding, and -1 the last layer.
+
+        `tokens` are the rows that the caller will read, in rising order; by default, all. No
+        layer past the deepest one is run, and that one is run for these rows alone.
+        """
+        depths = [range(len(self.config.order) + 1)[depth] for depth in depths]
+        deepest = max(depths)
+        read = slice(layout.total) if tokens is None else tokens
+        x = self.embedding(ids, layout).to(next(self.layers.parameters()).dtype)
+        if uses_onednn(x):
+            # oneDNN compiles kernels for each row count. A few counts keep them in its cache.
+            step = max(16, 1 << max(0, layout.total.bit_length() - 6))
+            layout = replace(layout, filler=-layout.total % step)
+            x = functional.pad(x, (0, 0, 0, layout.filler))
+        states = {0: x[read]} if 0 in depths else {}
+        for depth, index in enumerate(self.config.order[:deepest], start=1):
+            narrowed = tokens if depth == deepest else None
+            x, layout = self.layers[index](x, layout, narrowed)
+            if depth in depths:
+                states[depth] = x[read] if narrowed is None else x
+        return [states[depth] for depth in depths]

@@ -1,0 +1,1 @@
+"""Published systems and default settings, as values."""

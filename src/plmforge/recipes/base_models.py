@@ -1,0 +1,52 @@
+"""Chooses a base model whose vocabulary fits the text."""
+
+from collections.abc import Sequence
+
+from plmforge.checkpoints.hub import locate
+from plmforge.checkpoints.vocabulary import read_tokenizer
+from plmforge.support.console import warn
+from plmforge.support.errors import InputError
+from plmforge.text.tokenizer import Fit, Tokenizer
+from plmforge.text.windows import Text
+
+# Both are under Apache-2.0, which permits commercial use.
+ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+SAMPLE_TEXTS, SAMPLE_CHARACTERS = 2000, 1000
+HARMLESS_UNKNOWN = 0.01
+# English prose takes 1.0 to 1.2 tokens a word in an English vocabulary.
+PLAIN_ENGLISH_TOKENS_PER_WORD = 1.25
+
+
+def _fit(tokenizer: Tokenizer, texts: Sequence[Text]) -> Fit:
+    sample = texts[:: max(1, len(texts) // SAMPLE_TEXTS)]
+    return tokenizer.fit([side[:SAMPLE_CHARACTERS] for text in sample for side in text])
+
+
+def choose_base_model(texts: Sequence[Text]) -> tuple[str, str]:
+    """The model's name, and the reason for it."""
+
+    def fit(name: str) -> Fit:
+        return _fit(read_tokenizer(locate(name, weights=False)[0]), texts)
+
+    english = fit(ENGLISH)
+    if english.unknown > HARMLESS_UNKNOWN:
+        return MULTILINGUAL, f"an English vocabulary cannot read {english.unknown:.0%} of the text"
+    # Technical English splits finely too, but more finely still in the multilingual vocabulary.
+    splits_finely = english.tokens > PLAIN_ENGLISH_TOKENS_PER_WORD * english.words
+    if splits_finely and (tokens := fit(MULTILINGUAL).tokens) < english.tokens:
+        saving = 1 - tokens / english.tokens
+        return MULTILINGUAL, f"it reads the text in {saving:.0%} fewer tokens than an English one"
+    return ENGLISH, "its English vocabulary fits the text"
+
+
+def check_vocabulary(tokenizer: Tokenizer, texts: Sequence[Text], name: str, most: float) -> None:
+    unknown = _fit(tokenizer, texts).unknown
+    finding = f"{name} reads {unknown:.0%} of the text as unknown tokens."
+    if unknown > most:
+        raise InputError(
+            f"{finding} Choose a --model that knows its script, or add --set max_unknown=1."
+        )
+    if unknown > HARMLESS_UNKNOWN:
+        warn(f"{finding} The model cannot learn from those parts.")

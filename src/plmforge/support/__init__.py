@@ -1,0 +1,1 @@
+"""Errors, messages, safe writes and hardware."""

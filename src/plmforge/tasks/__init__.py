@@ -1,0 +1,1 @@
+"""From examples to loss terms, decisions and scores."""

@@ -1,0 +1,59 @@
+"""Turns logits into scores that mean what they say, and finds a threshold on them."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from plmforge.nn.layout import Ints
+
+TEMPERATURES = 0.02, 50.0
+# A one-sided 80% bound.
+Z = 0.8416
+NEVER = 1.1
+
+
+def fit_temperature(logits: Tensor, true: Ints) -> tuple[float, float]:
+    """The temperature with the lowest log loss (Guo et al. 2017), and that loss.
+
+    Targets are softened as in Platt (1999). Otherwise a dev split without mistakes would drive
+    every score to 1.
+    """
+    from scipy.optimize import minimize_scalar
+
+    if not logits.isfinite().all():
+        return 1.0, math.inf
+    logits, targets = logits.double().cpu(), torch.as_tensor(true)
+    classes = logits.shape[1]
+    smoothing = classes / (classes - 1) / (len(true) + 2)
+
+    def loss(log_temperature: float) -> float:
+        scaled = logits / math.exp(log_temperature)
+        return float(torch.nn.functional.cross_entropy(scaled, targets, label_smoothing=smoothing))
+
+    found = minimize_scalar(loss, bounds=np.log(TEMPERATURES), options={"xatol": 1e-3})
+    return math.exp(found.x), float(found.fun)
+
+
+def probabilities(logits: Tensor, temperature: float) -> NDArray[np.float64]:
+    return (logits.cpu().double() / temperature).softmax(-1).numpy()
+
+
+def find_threshold(
+    confidence: NDArray[np.floating], right: NDArray[np.bool_], precision: float
+) -> float:
+    """The lowest score from which precision holds, or `NEVER`.
+
+    It takes Wilson's lower bound: a threshold that only just reaches the target on the dev split
+    would miss it on new text half the time.
+    """
+    order = np.argsort(-confidence, kind="stable")
+    ranked, count = confidence[order], np.arange(1, len(order) + 1)
+    share = np.cumsum(right[order]) / count
+    spread = Z * np.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    bound = (share + Z**2 / (2 * count) - spread) / (1 + Z**2 / count)
+    last_of_ties = np.r_[ranked[1:] < ranked[:-1], True]
+    holds = np.flatnonzero((bound >= precision) & last_of_ties)
+    return float(ranked[holds[-1]]) if len(holds) else NEVER

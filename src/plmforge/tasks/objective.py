@@ -1,0 +1,39 @@
+"""What the training loop needs from a task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from plmforge.nn.layout import Ints
+
+
+@dataclass(frozen=True)
+class Term:
+    """One named part of the loss. It adds `weight × loss sum / count` to the step's loss."""
+
+    count: float
+    weight: float = 1.0
+
+
+class Objective(Protocol):
+    @property
+    def sizes(self) -> Ints:
+        """Tokens in each example."""
+
+    def terms(self, rows: Ints) -> Mapping[str, Term]:
+        """Known before any pass, so that micro-batches are normalised over their whole step."""
+
+    def loss_sums(self, rows: Ints) -> Mapping[str, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Score:
+    """A result on the dev split. The higher metric wins, and the lower loss breaks a tie."""
+
+    metric: float
+    loss: float
+
+    def beats(self, other: "Score") -> bool:
+        return (self.metric, -self.loss) > (other.metric, -other.loss)

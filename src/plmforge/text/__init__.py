@@ -1,0 +1,1 @@
+"""Reading and writing tables, splitting them, and turning text into tokens."""

@@ -1,0 +1,141 @@
+"""From a table's rows to texts and labels."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plmforge.support.console import note, warn
+from plmforge.support.errors import InputError, listing
+from plmforge.text.columns import ColumnFinder, Columns
+from plmforge.text.readers.source import Row
+from plmforge.text.tables import Data, Table, is_path, open_table
+from plmforge.text.windows import Text
+
+
+def cell_text(cell: Any) -> str:
+    """A cell as the string that a CSV of the same table would hold."""
+    if isinstance(cell, str):
+        # JSON can spell half a surrogate pair, which no tokenizer accepts.
+        return cell.strip() if cell.isascii() else cell.encode(errors="replace").decode().strip()
+    if isinstance(cell, bytes):
+        return cell_text(cell.decode())
+    if isinstance(cell, list | tuple | dict | set | np.ndarray):
+        raise ValueError(f"{cell!r:.40} is a collection, where one value belongs")
+    if cell is None or cell != cell:
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return str(cell).lower() if isinstance(cell, bool) else str(cell)
+
+
+def row_text(row: Row, columns: Columns) -> Text:
+    first = "\n".join(filter(None, (cell_text(row.get(name)) for name in columns.text)))
+    return (first, cell_text(row.get(columns.pair))) if columns.pair else (first,)
+
+
+def open_texts(
+    data: Data, asked: Columns, trained: Columns | None, *, labelled: bool = False
+) -> tuple[Table, Columns]:
+    if isinstance(data, list | tuple) and any(
+        isinstance(item, list | tuple) and len(item) == 2 for item in data
+    ):
+        asked = asked.but(text=("text",), pair="text_pair")  # Never ignore a pair's second text.
+    table = open_table(data, [*asked.names(), *(trained.names() if trained else ())])
+    finder = ColumnFinder(table.name, table.columns, table.sample)
+    return table, finder.find(asked, trained, labelled=labelled)
+
+
+def texts_of(table: Table, columns: Columns) -> Iterator[tuple[tuple[int, Row], Text]]:
+    for number, row in table:
+        try:
+            yield (number, row), row_text(row, columns)
+        except ValueError as error:
+            raise InputError(f"{table.place(number)}: {error}.") from None
+
+
+@dataclass
+class Examples:
+    name: str
+    columns: Columns
+    texts: list[Text] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    times: list[str] = field(default_factory=list)
+
+
+def read_examples(data: Data, asked: Columns, trained: Columns | None = None) -> Examples:
+    """Read one table, or a list of paths. Rows that lack a text or a label are reported."""
+    several = isinstance(data, list | tuple) and data and all(map(is_path, data))
+    examples = None
+    for source in data if several else [data]:
+        earlier = examples.columns if examples else trained
+        table, columns = open_texts(source, asked, earlier, labelled=True)
+        examples = examples or Examples(table.name, columns)
+        _add_rows(examples, table, columns)
+    assert examples
+    return examples
+
+
+def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
+    skipped: dict[str, list[int]] = {"text": [], "label": []}
+    shared: dict[str, str] = {}  # One copy of each label, however many rows there are.
+    for (number, row), text in texts_of(table, columns):
+        try:
+            label, group, time = (
+                cell_text(row.get(name)) if name else ""
+                for name in (columns.label, columns.group, columns.time)
+            )
+        except ValueError as error:
+            raise InputError(f"{table.place(number)}: {error}.") from None
+        if not (any(text) and label):
+            skipped["label" if any(text) else "text"].append(number)
+            continue
+        if columns.time and not time:
+            raise InputError(f"{table.place(number)}: {columns.time!r} is empty. Fill it in.")
+        examples.texts.append(text)
+        examples.labels.append(shared.setdefault(label, label))
+        examples.groups.append(group)
+        examples.times.append(time)
+    if sum(map(len, skipped.values())) == table.count:
+        raise InputError(f"{table.name} has no row with both a text and a label.")
+    for role, numbers in skipped.items():
+        if numbers:
+            warn(
+                f"{table.name}: skipped {len(numbers):,} of {table.count:,} rows for an empty "
+                f"{role}, first at {table.unit} {numbers[0]}."
+            )
+
+
+def label_key(label: str) -> str:
+    """One spelling for `Spam` and `spam `, and for `1` and `1.0`."""
+    folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", folded)
+
+
+def find_classes(labels: Iterable[str], known: Sequence[str] = ()) -> list[str]:
+    """The known classes, then the new ones in order, each under its commonest spelling."""
+    spellings = {label_key(name): [name] for name in known}
+    counts = Counter(labels)
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        forms = spellings.setdefault(label_key(label), [])
+        if label not in forms:
+            forms.append(label)
+    merged = [forms for forms in spellings.values() if len(forms) > 1]
+    for forms in merged[:3]:
+        note(f"Labels {listing(forms)} are one class, {listing(forms[:1])}.")
+    if len(merged) > 3:
+        note(f"{len(merged) - 3} more classes have several spellings.")
+    return [*known, *sorted({forms[0] for forms in spellings.values()} - set(known))]
+
+
+def class_ids(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.int64]:
+    """Each label's place among the classes, or -1."""
+    by_key = {label_key(name): index for index, name in enumerate(classes)}
+    ids = {label: by_key.get(label_key(label), -1) for label in set(labels)}
+    return np.array([ids[label] for label in labels], dtype=np.int64)

@@ -1,0 +1,142 @@
+"""Opens any supported input as a table that can be streamed more than once."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Set
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from plmforge.support.errors import InputError, reading
+from plmforge.text.columns import USUAL_NAMES, name_key
+from plmforge.text.readers import delimited, json_rows, plain
+from plmforge.text.readers.source import MAX_COLUMNS, MAX_FIELD_CHARACTERS, Records, Row, Source
+
+Data = Any
+"""A path, `-`, a list of dicts or of strings, a dict of columns, or an Arrow-compatible frame."""
+
+SAMPLE_ROWS = 1000
+
+
+class Table:
+    """Making one reads it through, so a bad row is found before any work starts."""
+
+    def __init__(self, name: str, records: Records, unit: str = "row") -> None:
+        self.name, self.unit, self._records = name, unit, records
+        self.count = 0
+        self._spellings: dict[str, str] = {}
+        first_spelling: dict[str, str] = {}
+        with reading(name):
+            for number, row in records():
+                self.count += 1
+                for column, cell in row.items():
+                    if column not in self._spellings:
+                        # `Text` in one row and `text` in another are one column.
+                        usual = first_spelling.setdefault(name_key(column), column)
+                        self._spellings[column] = column if usual in row else usual
+                    if isinstance(cell, str) and len(cell) > MAX_FIELD_CHARACTERS:
+                        raise InputError(
+                            f"{self.place(number)}: a field is over the limit of "
+                            f"{MAX_FIELD_CHARACTERS:,} characters."
+                        )
+                if len(self._spellings) > MAX_COLUMNS:
+                    raise InputError(f"{name} is over the limit of {MAX_COLUMNS:,} columns.")
+        if not self.count:
+            raise InputError(f"{name} has no rows of data.")
+        self.columns = list(dict.fromkeys(self._spellings.values()))
+
+    def __iter__(self) -> Iterator[tuple[int, Row]]:
+        if len(self.columns) == len(self._spellings):
+            return self._records()
+        return ((n, {self._spellings[k]: v for k, v in row.items()}) for n, row in self._records())
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+    def sample(self) -> list[Row]:
+        """Rows from all over the table, since files are often sorted."""
+        return [row for _, row in islice(self, 0, None, max(1, self.count // SAMPLE_ROWS))]
+
+
+def is_path(data: Data) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def open_table(data: Data, names: Iterable[str] = ()) -> Table:
+    """`names` are columns that the caller expects. They help to tell a header from a title."""
+    if not is_path(data):
+        with reading("The data"):
+            return Table("The data", _in_memory(data))
+    path = Path(data).expanduser()
+    if not str(data) or (str(data) != "-" and not path.exists()):
+        raise InputError(f"{str(data)[:200]!r} does not exist. Give the path of a file or folder.")
+    if path.is_dir():
+        return Table(str(path), partial(plain.read_folder, path), "file")
+    with reading(path):
+        return _open_file(Source(path), USUAL_NAMES | set(map(name_key, names)))
+
+
+def _open_file(source: Source, known: Set[str]) -> Table:
+    with source.open() as file:
+        magic = file.read(4)
+    if magic == b"PAR1":
+        return Table(source.name, partial(_read_parquet, source))
+    if magic == b"PK\x03\x04":
+        from plmforge.text.readers.workbook import read_workbook
+
+        return Table(source.name, read_workbook(source, known))
+    if magic == b"\xd0\xcf\x11\xe0":
+        raise InputError(f"{source.name} is an old or encrypted Office file. Save it as xlsx.")
+    opening = "".join(next(source.pieces(4096, by_line=False), "").split())
+    if source.suffix in (".parquet", ".xlsx") or "\0" in opening:
+        raise InputError(f"{source.name} is damaged, or is not in a format that plmforge reads.")
+    if source.suffix in (".json", ".jsonl", ".ndjson") or opening.startswith(('{"', '[{"', '["')):
+        return Table(source.name, partial(json_rows.read_json, source), "line")
+    if opening:
+        dialect = delimited.sniff(source, known)
+        # In a text file, a word between commas is more likely prose than a column's name.
+        has_header = dialect.names >= min(2, dialect.width) or (
+            dialect.names and dialect.regularity > 0.9
+        )
+        if source.suffix in (".csv", ".tsv", ".tab") or has_header:
+            return Table(source.name, delimited.read_delimited(source, dialect, known), "line")
+    return Table(source.name, partial(plain.read_lines, source), "line")
+
+
+def _read_parquet(source: Source) -> Iterator[tuple[int, Row]]:
+    from pyarrow import parquet
+
+    with source.open() as file:
+        reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        yield from _arrow_rows(reader.iter_batches(batch_size=1024))
+
+
+def _arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Row]]:
+    return enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+
+
+def _in_memory(data: Data) -> Records:
+    if hasattr(data, "to_dict") and hasattr(data, "iloc") and data.ndim == 2:
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
+    elif hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
+        import pyarrow
+
+        frame = pyarrow.table(data)
+        return lambda: _arrow_rows(frame.to_batches(max_chunksize=1024))
+    elif isinstance(data, Mapping):
+        if any(isinstance(column, str) for column in data.values()):
+            raise InputError("The data is a single row. Put it in a list.")
+        data = [dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True)]
+    rows = [as_row(item, number) for number, item in enumerate(data, start=1)]
+    return lambda: enumerate(rows, start=1)
+
+
+def as_row(item: Any, number: int) -> Row:
+    """A dict, a text or a pair of texts, as a row."""
+    if isinstance(item, Mapping):
+        return {str(column): cell for column, cell in item.items()}
+    if isinstance(item, list | tuple) and len(item) in (1, 2):
+        return dict(zip(("text", "text_pair"), item, strict=False))
+    if item is None or isinstance(item, str | float):
+        return {"text": item}
+    raise InputError(f"Item {number} is {item!r:.60}. Give a text, a pair of texts or a dict.")

@@ -1,0 +1,85 @@
+"""A vocabulary, behind the few calls that the rest of the package needs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Protocol
+
+import tokenizers
+
+UNKNOWN_TOKENS = ("[UNK]", "<unk>")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of a model's input: fixed special tokens, or the next side's text if `None`."""
+
+    ids: tuple[int, ...] | None
+    segment: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How well a vocabulary suits some texts."""
+
+    unknown: float
+    """The mean share of a text's characters that become the unknown token."""
+    tokens: int
+    words: int
+
+
+class Tokenizer(Protocol):
+    size: int
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Token ids, uncut and without special tokens."""
+
+    def template(self, sides: int) -> list[Piece]:
+        """Where special tokens go around one text, or two."""
+
+    def fit(self, texts: Sequence[str]) -> Fit: ...
+
+    def to_json(self) -> str:
+        """The content of `tokenizer.json`."""
+
+
+class SubwordTokenizer:
+    """Any vocabulary of the tokenizers library."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        # Published files often carry both settings, and would cut texts without a word.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.size: int = backend.get_vocab_size()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def template(self, sides: int) -> list[Piece]:
+        probe = self._backend.encode(*["a"] * sides)
+        tokens = zip(probe.special_tokens_mask, probe.type_ids, probe.ids, strict=True)
+        return [
+            Piece(tuple(token[2] for token in run) if special else None, segment)
+            for (special, segment), run in groupby(tokens, key=lambda token: token[:2])
+        ]
+
+    def fit(self, texts: Sequence[str]) -> Fit:
+        unknown_ids = {self._backend.token_to_id(token) for token in UNKNOWN_TOKENS}
+        # Digits and punctuation split finely in every vocabulary, and say nothing of language.
+        texts = [re.sub(r"https?://\S+|[!-@\[-`{-~\s]+", " ", text).strip() for text in texts]
+        texts = [text for text in texts if text]
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        unknown = sum(
+            (end - start) / len(text)
+            for text, encoding in zip(texts, encodings, strict=True)
+            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+            if token in unknown_ids
+        )
+        words = sum(len(text.split()) for text in texts)
+        return Fit(unknown / max(1, len(texts)), sum(map(len, encodings)), words)
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())

@@ -1,0 +1,173 @@
+"""The one training loop: schedule, time budget, early stopping, best weights and resume."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+
+import torch
+from torch import Tensor
+
+from plmforge.nn.layout import Ints
+from plmforge.nn.network import Network
+from plmforge.support.console import note, progress, warn
+from plmforge.support.hardware import Hardware
+from plmforge.tasks.objective import Score
+from plmforge.training.optimizer import AdamW
+from plmforge.training.resume import RunStore, deferred_interrupts
+from plmforge.training.schedule import Order, learning_rate
+from plmforge.training.settings import LoopSettings
+from plmforge.training.strategy import Strategy
+
+Validate = Callable[[], tuple[Score, Tensor]]
+"""Scores the network on the dev split. The tensor, its outputs, is kept with the best weights."""
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0
+    allowance: float | None = None
+    """Seconds that the loop may take in all."""
+    step_seconds: float = 0.0
+    history: list[dict[str, float]] = field(default_factory=list)
+    """Each score on the dev split, from that of the starting weights on."""
+    best: int = 0
+    stale: int = 0
+    stopped: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    weights: dict[str, Tensor]
+    outputs: Tensor
+    progress: Progress
+
+
+class Loop:
+    def __init__(
+        self,
+        network: Network,
+        strategy: Strategy,
+        rows: Ints,
+        validate: Validate,
+        settings: LoopSettings,
+        hardware: Hardware,
+        store: RunStore,
+    ) -> None:
+        self.network, self.strategy, self.validate = network, strategy, validate
+        self.settings, self.store, self.device = settings, store, hardware.device
+        self.order = Order(rows, settings)
+        self.optimizer = AdamW(network, hardware.dtype, settings)
+        self.progress = Progress()
+        self._best: dict[str, Tensor] = {}
+
+    def start(self, score: Score, outputs: Tensor, allowance: float | None) -> None:
+        """Begin a new run. The starting weights are kept unless training beats their score."""
+        torch.manual_seed(self.settings.seed)
+        self.progress.allowance = allowance
+        self._record(score, outputs)
+
+    def resume(self) -> None:
+        tensors, state = self.store.load()
+        self.progress = Progress(**state)
+        self.optimizer.restore(tensors)
+        self._best = {k[5:]: t.clone() for k, t in tensors.items() if k.startswith("best.")}
+        torch.set_rng_state(tensors["random.cpu"].clone())
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).set_rng_state(
+                tensors["random.device"], self.device
+            )
+        note(f"Resuming at step {self.progress.step:,} of {self.order.steps:,}.")
+
+    def run(self) -> Outcome:
+        state = self.progress
+        began = time.monotonic() - state.seconds
+        save_at = time.monotonic() + self.settings.checkpoint_seconds
+        with deferred_interrupts() as interrupted, progress("Training") as show:
+            while not state.stopped and self._done() < 1:
+                step_began = time.monotonic()
+                self._step()
+                now = time.monotonic()
+                # The clock is read only here, so the last step is always followed by a score.
+                state.seconds, state.step_seconds = now - began, now - step_began
+                done = min(1.0, self._done())
+                if not state.stopped and done >= len(state.history) / self.settings.evaluations:
+                    self._evaluate()
+                show(done)
+                if interrupted.is_set() or now >= save_at:
+                    save_at = self._save()
+                if interrupted.is_set():
+                    raise KeyboardInterrupt
+        outputs = self._best.pop("outputs")
+        return Outcome(self._best, outputs, state)
+
+    def _done(self, ahead: float = 0.0) -> float:
+        """The share of the run that has passed, by steps or by the clock, `ahead` steps on."""
+        state = self.progress
+        by_steps = (state.step + ahead) / self.order.steps if self.order.steps else 1.0
+        if state.allowance is None:
+            return by_steps
+        seconds = state.seconds + ahead * state.step_seconds
+        return max(by_steps, seconds / state.allowance if state.allowance > 0 else 1.0)
+
+    def _step(self) -> None:
+        state = self.progress
+        if not self.network.training:
+            self.network.train()
+        loss = self.strategy(self.order[state.step])
+        lr = learning_rate(self.settings, self._done(ahead=0.5))
+        if loss.isfinite() and self.optimizer.step(lr):
+            state.step += 1
+        else:
+            self._diverged()
+
+    def _diverged(self) -> None:
+        self.progress.stopped = "diverged"
+        warn(
+            f"Training stopped at step {self.progress.step + 1:,}: the loss is no longer finite. "
+            "The best weights so far are kept. Try a lower --lr."
+        )
+
+    def _evaluate(self) -> None:
+        state = self.progress
+        self.network.eval()
+        score, outputs = self.validate()
+        if not math.isfinite(score.loss):
+            self._diverged()
+            return
+        # The starting weights do not count here: scores often dip while the rate is high.
+        earlier = state.history[1:]
+        improved = all(score.metric > e["metric"] for e in earlier) or all(
+            score.loss < e["loss"] for e in earlier
+        )
+        state.stale = 0 if improved else state.stale + 1
+        self._record(score, outputs)
+        epoch = state.step / self.order.steps_per_epoch
+        note(f"Epoch {epoch:.1f}: {score.metric:.2%} on dev, loss {score.loss:.3f}.")
+        if state.stale >= self.settings.patience and self._done() < 1:
+            state.stopped = "no improvement"
+            note("Stopped early: the dev score no longer improves.")
+
+    def _record(self, score: Score, outputs: Tensor) -> None:
+        state = self.progress
+        best = state.history[state.best] if state.history else None
+        if best is None or score.beats(Score(best["metric"], best["loss"])):
+            state.best = len(state.history)
+            for name, tensor in {**self.optimizer.weights(), "outputs": outputs}.items():
+                self._best[name] = tensor.detach().to("cpu", copy=True)
+        state.history.append({"step": state.step, **asdict(score)})
+
+    def _save(self) -> float:
+        """Write a checkpoint, and return the time at which the next one is due."""
+        began = time.monotonic()
+        tensors = self.optimizer.state() | {f"best.{k}": t for k, t in self._best.items()}
+        tensors["random.cpu"] = torch.get_rng_state()
+        if self.device.type != "cpu":
+            tensors["random.device"] = torch.get_device_module(self.device).get_rng_state(
+                self.device
+            )
+        self.store.save(tensors, asdict(self.progress))
+        now, interval = time.monotonic(), self.settings.checkpoint_seconds
+        # A large model is saved less often, so that saving takes a small share of the time.
+        return now + (interval and max(interval, 40 * (now - began)))

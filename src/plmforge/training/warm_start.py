@@ -1,0 +1,153 @@
+"""Fits the output layer on the frozen encoder, before anything else is trained.
+
+It is a convex problem that takes seconds. Fine-tuning then starts near a solution, and a random
+head's gradients never damage the encoder (Kumar et al. 2022).
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from plmforge.nn.layout import Ints
+from plmforge.support.console import progress
+from plmforge.tasks.batches import runs
+from plmforge.tasks.classification import Classification
+from plmforge.tasks.objective import Score
+
+# Penalties on the change of weights, for features of unit length. Each fit starts from the last.
+PENALTIES = (1.0, 0.1, 0.03, 0.01)
+USUAL_PENALTY = 0.1
+MIN_ROWS_TO_CHOOSE = 50
+ITERATIONS = 30
+CHUNK_TOKENS = 8192
+MAX_LOGITS = 2**25
+
+
+def spread_over_classes(classes: Ints, rows: Ints, seed: int) -> Ints:
+    """`rows` reordered so that any first part of them covers the classes evenly."""
+    shuffled = np.random.default_rng(seed).permutation(rows)
+    grouped = shuffled[np.argsort(classes[shuffled], kind="stable")]
+    turn = np.arange(len(rows)) - np.searchsorted(classes[grouped], classes[grouped])
+    return grouped[np.argsort(turn, kind="stable")]
+
+
+def read_features(task: Classification, rows: Ints, deadline: float = math.inf) -> Tensor:
+    """Features of as many of the first rows as time allows, and of every class at least."""
+    chunks, done = [], 0
+    with progress("Reading the texts") as show:
+        for run in runs(task.sizes[rows], CHUNK_TOKENS):
+            if done >= np.count_nonzero(task.counts) and time.monotonic() > deadline:
+                break
+            chunks.append(task.features(rows[run]))
+            done = run.stop
+            show(done / len(rows))
+    return torch.cat(chunks)
+
+
+@dataclass
+class Probe:
+    """Logistic regression that stays close to the output layer that it starts from."""
+
+    weight: Tensor
+    bias: Tensor
+
+    @classmethod
+    def of(cls, task: Classification) -> "Probe":
+        output = task.network.head.output
+        return cls(output.weight.detach().clone(), output.bias.detach().clone())
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return functional.linear(features, self.weight, self.bias)
+
+    def install(self, task: Classification) -> None:
+        task.network.head.output.load_state_dict({"weight": self.weight, "bias": self.bias})
+
+
+def fit_probe(
+    task: Classification,
+    features: Tensor,
+    classes: Ints,
+    penalty: float,
+    guess: Probe | None = None,
+    centres: Tensor | None = None,
+) -> Probe:
+    """`centres` are an earlier model's class means. They stand in for classes without rows."""
+    start, absent = Probe.of(task), np.flatnonzero(task.counts == 0)
+    # The rows may be an even sample of uneven classes. Weights restore the true proportions.
+    mass = task.counts * task.class_weights
+    weights = mass[classes] / np.bincount(classes)[classes] * (len(classes) / mass.sum())
+    if centres is not None and len(absent):
+        features = torch.cat([features, centres[absent].to(features)])
+        weights = np.r_[weights, np.full(len(absent), len(classes) / np.count_nonzero(mass))]
+        classes = np.r_[classes, absent]
+    targets = torch.as_tensor(classes, device=features.device)
+    shares = torch.from_numpy(weights / weights.sum()).to(features)
+    trained = torch.from_numpy(task.counts > 0).to(features)[:, None]
+
+    # Centred and scaled features make the problem well conditioned. A constant carries the bias.
+    mean = features.mean(0)
+    scale = (features - mean).square().sum(1).mean().sqrt().clamp(min=1e-3)
+    inputs = functional.pad((features - mean) / scale, (0, 1), value=1.0)
+    offsets = start(features)
+    guess = guess or start
+    moved = guess.weight - start.weight
+    change = torch.column_stack([moved * scale, guess.bias - start.bias + moved @ mean])
+    strength = penalty / weights.sum()
+
+    def loss() -> Tensor:
+        log_scores = torch.addmm(offsets, inputs, change.T).log_softmax(1)
+        errors = log_scores.exp()
+        errors[torch.arange(len(targets)), targets] -= 1
+        change.grad = (errors.mul_(shares[:, None]).T @ inputs + strength * change) * trained
+        fit = functional.nll_loss(log_scores, targets, reduction="none") @ shares
+        return fit + strength * change.square().sum() / 2
+
+    torch.optim.LBFGS(
+        [change], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    ).step(loss)
+    moved = change[:, :-1] / scale
+    return Probe(start.weight + moved, start.bias + change[:, -1] - moved @ mean)
+
+
+def warm_start(
+    task: Classification,
+    rows: Ints,
+    dev: Ints,
+    dev_features: Tensor,
+    deadline: float,
+    centres: Tensor | None,
+) -> tuple[Score, Tensor]:
+    """Fit and install the output layer. Returns its dev score and logits."""
+    rows = rows[: max(np.count_nonzero(task.counts), MAX_LOGITS // len(task.counts))]
+    features = read_features(task, rows, deadline)
+    classes = task.classes[rows[: len(features)]]
+    best: tuple[Probe, Score] | None = None
+    for penalty in PENALTIES:
+        probe = fit_probe(task, features, classes, penalty, best and best[0], centres)
+        score = task.score(probe(dev_features), dev)
+        can_choose = len(dev) >= MIN_ROWS_TO_CHOOSE
+        if best and (score.loss >= best[1].loss if can_choose else penalty < USUAL_PENALTY):
+            break
+        best = probe, score
+    assert best
+    best[0].install(task)
+    return best[1], best[0](dev_features)
+
+
+def class_centres(task: Classification, rows: Ints, earlier: Tensor | None) -> Tensor | None:
+    """The mean features of each class, `[classes, width]`, if every class has one."""
+    features = task.features(rows).cpu()
+    classes = torch.as_tensor(task.classes[rows])
+    counts = torch.bincount(classes, minlength=len(task.counts))
+    centres = features.new_zeros(len(counts), features.shape[1]).index_add(0, classes, features)
+    centres /= counts.clamp(min=1)[:, None]
+    if len(absent := np.flatnonzero(task.counts == 0)):
+        if earlier is None:
+            return None
+        centres[absent] = earlier[absent]
+    return centres
