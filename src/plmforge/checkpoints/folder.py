@@ -47,7 +47,6 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     files.write_json(folder / "config.json", checkpoint.config.model_dump())
     files.write_tensors(folder / "model.safetensors", checkpoint.weights)
     (folder / "tokenizer.json").write_text(checkpoint.tokenizer.to_json(), encoding="utf-8")
-    record = {**checkpoint.record, "base_model": checkpoint.origin.model_dump()}
-    files.write_json(folder / "training.json", record)
+    files.write_json(folder / "training.json", checkpoint.record)
     files.write_tensors(folder / PRIVATE_FILE, checkpoint.private)
     write_card(checkpoint, folder, "plmforge")

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from plmforge.checkpoints.files import WEIGHT_FILES
 from plmforge.support.atomic import PathLike, scratch_beside
@@ -23,6 +24,13 @@ def locate(model: PathLike, *, weights: bool = True) -> tuple[Path, str | None]:
     if path.exists() or not name:
         raise InputError(f"{model} is not a folder. Give a model's folder, or its name on the Hub.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class WhenSlow(tqdm):
+        """A cached model is found at once, and needs no progress bar."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2, "leave": False})
 
     def download(*patterns: str) -> Path:
         return Path(
@@ -31,6 +39,7 @@ def locate(model: PathLike, *, weights: bool = True) -> tuple[Path, str | None]:
                 revision=name["revision"],
                 allow_patterns=[*SMALL_FILES, *patterns],
                 ignore_patterns=OTHER_RUNTIMES,
+                tqdm_class=WhenSlow,
             )
         )
 

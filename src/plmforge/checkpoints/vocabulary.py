@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import tokenizers
-from tokenizers import implementations, normalizers, processors
+from tokenizers import normalizers, processors
 
 from plmforge.checkpoints.files import read_json
 from plmforge.support.errors import InputError, reading
@@ -44,12 +45,12 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 def _read_backend(folder: Path, prefix_space: bool) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
         return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    built: implementations.BaseTokenizer
+    built: Any
     if (folder / "vocab.txt").exists():
-        built = implementations.BertWordPieceTokenizer(str(folder / "vocab.txt"))
+        built = tokenizers.BertWordPieceTokenizer(str(folder / "vocab.txt"))
     elif (folder / "merges.txt").exists():
         files = str(folder / "vocab.json"), str(folder / "merges.txt")
-        built = implementations.ByteLevelBPETokenizer(*files, add_prefix_space=prefix_space)
+        built = tokenizers.ByteLevelBPETokenizer(*files, add_prefix_space=prefix_space)
         built.add_special_tokens(["<s>", "</s>", "<pad>", "<unk>", "<mask>"])
         end, start = ((token, built.token_to_id(token)) for token in ("</s>", "<s>"))
         built.post_processor = processors.RobertaProcessing(end, start)

@@ -1,4 +1,4 @@
-"""The stages of `train`: a head, a baseline, a warm start, the loop, and calibration."""
+"""The stages of `train`: a head, a warm start, the loop, and calibration."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ from plmforge.recipes.fine_tuning import FineTuning, with_defaults
 from plmforge.support.console import note, warn
 from plmforge.support.errors import listing
 from plmforge.support.hardware import Hardware
-from plmforge.tasks import baseline, calibration, metrics
+from plmforge.tasks import calibration, metrics
 from plmforge.tasks.classification import Classification
 from plmforge.training import warm_start
 from plmforge.training.loop import Loop, Outcome
@@ -97,36 +97,22 @@ class FineTune:
         )
         note(f"Settings: {plan}; best by {settings.metric}; on {self.hardware}.")
 
-    def run(self, scratch: Path, began: float, budget: float, *, overwrite: bool) -> Checkpoint:
+    def run(self, store_at: Path, deadline: float, *, overwrite: bool) -> Checkpoint:
         task, settings, splits = self.task, self.settings, self.splits
         identity = {
             "data": splits.fingerprint(),
             "base model": _fingerprint(self.start, task.network),
-            "time": budget,
             **settings.model_dump(exclude=FREE_SETTINGS),
         }
-        store = RunStore(scratch, identity, overwrite=overwrite)
-        to_beat = self._baseline()
+        store = RunStore(store_at, identity, overwrite=overwrite)
         strategy = Accumulate(task.network, task, settings.pass_tokens)
         validate = partial(task.validate, splits.dev)
         loop = Loop(task.network, strategy, splits.train, validate, settings, self.hardware, store)
         if store.started:
             loop.resume()
         else:
-            self._warm_up(loop, began + budget)
-        outcome = loop.run()
-        finished = self._finish(outcome)
-        finished.record |= {"baseline": to_beat, "seconds": round(time.monotonic() - began, 1)}
-        return finished
-
-    def _baseline(self) -> dict[str, float]:
-        splits, settings = self.splits, self.settings
-        rows = baseline.affordable(splits.texts, splits.train, settings.seed)
-        predicted = baseline.tfidf_predictions(
-            splits.texts, splits.classes, rows, splits.dev, balanced=settings.class_weights
-        )
-        score = metrics.score(settings.metric, splits.classes[splits.dev], predicted)
-        return {"rows": len(rows), settings.metric: score}
+            self._warm_up(loop, deadline)
+        return self._finish(loop.run())
 
     def _warm_up(self, loop: Loop, deadline: float) -> None:
         task, settings, dev = self.task, self.settings, self.splits.dev
@@ -142,7 +128,7 @@ class FineTune:
             share = WARM_SHARE_OF_TIME if settings.epochs else 0.9
             limit = began + share * (deadline - began)
             score, logits = warm_start.warm_start(
-                task, rows, dev, dev_features, limit, self.centres
+                task, rows, dev, dev_features, limit, self.centres, settings.head_penalty
             )
             note(f"Head on the frozen encoder: {score.metric:.2%} on dev, loss {score.loss:.3f}.")
         else:
@@ -185,6 +171,7 @@ class FineTune:
         progress = outcome.progress
         record = {
             "plmforge": plmforge.__version__,
+            "base_model": start.origin.model_dump(),
             "settings": settings.model_dump(),
             "hardware": str(self.hardware),
             "rows": {"train": len(splits.train), "dev": len(splits.dev)},

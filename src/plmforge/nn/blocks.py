@@ -23,6 +23,7 @@ ACCELERATOR_WASTE, ACCELERATOR_SIZE = 2**24, 2**28
 # oneDNN compiles a kernel for each bf16 shape. Short blocks have too many shapes and too little
 # work to repay that, so they use fp32. Long ones are rounded to a few lengths.
 SHORTEST_BF16_BLOCK, BF16_LENGTH_STEP = 96, 16
+SHORTEST_FUSED_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -144,8 +145,9 @@ def _attend_block(
     if query.is_cpu and dtype == torch.bfloat16 and query.shape[2] < SHORTEST_BF16_BLOCK:
         query, key, value = query.float(), key.float(), value.float()
         bias = None if bias is None else bias.float()
-    # The fused CPU kernel has no dropout, and its bf16 backward pass is very slow.
-    if query.is_cpu and (rate or (query.requires_grad and query.dtype == torch.bfloat16)):
+    # The fused CPU kernel is slow on short sequences, has no dropout, and has a very slow bf16
+    # backward pass.
+    if query.is_cpu and (rate or query.requires_grad or query.shape[2] < SHORTEST_FUSED_BLOCK):
         scores = (query * query.shape[-1] ** -0.5) @ key.mT
         if bias is not None:
             scores += bias

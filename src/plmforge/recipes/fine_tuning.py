@@ -9,7 +9,7 @@ from pydantic import Field
 from plmforge.nn.config import Rows, TransformerConfig
 from plmforge.nn.layout import Ints
 from plmforge.tasks.metrics import is_skewed
-from plmforge.training.settings import LoopSettings, Share
+from plmforge.training.settings import LoopSettings, Positive, Share
 
 TARGET_STEPS = 600
 AFFORDABLE_TOKENS = 1_000_000
@@ -19,10 +19,16 @@ ONE_EPOCH_TOKENS = 5_000_000
 class FineTuning(LoopSettings):
     metric: str = "accuracy"
     class_weights: bool = False
-    label_smoothing: Share = 0.1
+    label_smoothing: Share = 0
     dropout: Share | None = None
     """By default, the base model's own."""
     warm_start: bool = True
+    head_penalty: Positive | None = None
+    """The warm start's L2 penalty. By default it is chosen on the dev split."""
+    refit: bool = True
+    """Whether a very small set is trained on again, with its held-out rows, once it is scored."""
+    time: Positive | None = None
+    """Seconds for the whole job."""
     window: Rows | None = None
     max_length: Rows | None = None
     min_precision: Annotated[float, Field(gt=0, lt=1)] | None = None

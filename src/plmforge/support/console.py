@@ -26,6 +26,16 @@ warn = log.warning
 
 
 @contextmanager
+def quiet() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@contextmanager
 def progress(title: str) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes the share done, and shows it with the time left."""
     if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):

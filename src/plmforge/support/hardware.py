@@ -48,7 +48,7 @@ def set_up(device: str = "auto", precision: str = "auto", threads: int | None = 
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether bf16 products run in hardware. Emulated, they are ten times slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         features = torch.cpu.get_capabilities()
         return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

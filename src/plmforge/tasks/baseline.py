@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plmforge.nn.layout import Ints
+from plmforge.tasks.metrics import score
 from plmforge.text.windows import Text
 
 MAX_ROWS = 50_000
@@ -13,14 +14,22 @@ MAX_CHARACTERS = 20_000_000
 MAX_WEIGHTS = 50_000_000
 
 
-def affordable(texts: Sequence[Text], rows: Ints, seed: int) -> Ints:
+def baseline_score(
+    texts: Sequence[Text], classes: Ints, train: Ints, dev: Ints, metric: str, *, balanced: bool
+) -> dict[str, float]:
+    rows = _affordable(texts, train)
+    predicted = _predictions(texts, classes, rows, dev, balanced=balanced)
+    return {"rows": len(rows), metric: score(metric, classes[dev], predicted)}
+
+
+def _affordable(texts: Sequence[Text], rows: Ints) -> Ints:
     """All rows, or a random part of a set so large that the baseline would take minutes."""
-    chosen = np.random.default_rng(seed).permutation(rows)[:MAX_ROWS]
+    chosen = np.random.default_rng(0).permutation(rows)[:MAX_ROWS]
     characters = np.cumsum([sum(map(len, texts[row])) for row in chosen])
     return np.sort(chosen[: max(2, int(np.searchsorted(characters, MAX_CHARACTERS)))])
 
 
-def tfidf_predictions(
+def _predictions(
     texts: Sequence[Text], classes: Ints, train: Ints, dev: Ints, *, balanced: bool
 ) -> Ints:
     from sklearn.feature_extraction.text import TfidfVectorizer

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from plmforge.support.console import note
 from plmforge.support.errors import InputError, reading
 from plmforge.text.columns import USUAL_NAMES, name_key
 from plmforge.text.readers import delimited, json_rows, plain
@@ -90,6 +91,8 @@ def _open_file(source: Source, known: Set[str]) -> Table:
     opening = "".join(next(source.pieces(4096, by_line=False), "").split())
     if source.suffix in (".parquet", ".xlsx") or "\0" in opening:
         raise InputError(f"{source.name} is damaged, or is not in a format that plmforge reads.")
+    if not source.encoding.lower().startswith("utf"):
+        note(f"{source.name}: read as {source.encoding}. If that is wrong, save it as UTF-8.")
     if source.suffix in (".json", ".jsonl", ".ndjson") or opening.startswith(('{"', '[{"', '["')):
         return Table(source.name, partial(json_rows.read_json, source), "line")
     if opening:

@@ -39,7 +39,7 @@ def _is_day_first(dates: list[re.Match[str]], column: str) -> bool:
 def _seconds(value: str, day_first: bool, column: str) -> float:
     try:
         moment = parser.parse(value, dayfirst=day_first and bool(DAY_AND_MONTH.match(value)))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
     except (ValueError, OverflowError):
         raise InputError(
             f"In {column!r}, {value[:40]!r} is not a date. Write it as 2024-01-31."

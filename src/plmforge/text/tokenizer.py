@@ -59,7 +59,7 @@ class SubwordTokenizer:
         return [encoding.ids for encoding in encodings]
 
     def template(self, sides: int) -> list[Piece]:
-        probe = self._backend.encode(*["a"] * sides)
+        probe = self._backend.encode("a", "a" if sides == 2 else None)
         tokens = zip(probe.special_tokens_mask, probe.type_ids, probe.ids, strict=True)
         return [
             Piece(tuple(token[2] for token in run) if special else None, segment)

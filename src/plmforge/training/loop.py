@@ -152,7 +152,8 @@ class Loop:
     def _record(self, score: Score, outputs: Tensor) -> None:
         state = self.progress
         best = state.history[state.best] if state.history else None
-        if best is None or score.beats(Score(best["metric"], best["loss"])):
+        keep_last = self.settings.keep == "last"
+        if best is None or keep_last or score.beats(Score(best["metric"], best["loss"])):
             state.best = len(state.history)
             for name, tensor in {**self.optimizer.weights(), "outputs": outputs}.items():
                 self._best[name] = tensor.detach().to("cpu", copy=True)

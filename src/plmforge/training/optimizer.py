@@ -116,8 +116,11 @@ class AdamW:
         decay: float,
         excess: float,
     ) -> None:
-        if excess > 1:
+        scale = None
+        if excess > 1 and self._steps.is_mps:
             torch._foreach_mul_(grads, 1 / excess)
+        elif excess > 1:
+            scale = torch.full_like(self._steps, excess)  # The kernel divides by it as it goes.
         torch._fused_adamw_(
             masters,
             grads,
@@ -132,6 +135,7 @@ class AdamW:
             eps=EPS,
             amsgrad=False,
             maximize=False,
+            grad_scale=scale,
         )
 
 

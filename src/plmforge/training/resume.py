@@ -19,10 +19,10 @@ from plmforge.support.errors import InputError, reading
 class RunStore:
     """`identity` names all that decides the run's result, so that a changed run is refused."""
 
-    def __init__(self, folder: Path, identity: Mapping[str, Any], *, overwrite: bool) -> None:
-        self.path = folder / "run.safetensors"
+    def __init__(self, path: Path, identity: Mapping[str, Any], *, overwrite: bool) -> None:
+        self.path = path
         self._identity = json.loads(json.dumps(identity))
-        for draft in folder.glob(".*"):  # Left by a process that was killed while it saved.
+        for draft in path.parent.glob(".*"):  # Left by a process that was killed while it saved.
             draft.unlink()
         try:
             self._check_identity()

@@ -4,13 +4,14 @@ Neither has a state, so a resumed run needs only its step and its clock.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from plmforge.nn.layout import Ints
 from plmforge.training.settings import LoopSettings
 
-DECAYS = {
+DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "constant": lambda done: 1.0,
@@ -22,7 +23,7 @@ def learning_rate(settings: LoopSettings, done: float) -> float:
     if done < settings.warmup:
         return settings.lr * done / settings.warmup
     decay = DECAYS[settings.schedule]
-    return float(settings.lr * decay((min(done, 1) - settings.warmup) / (1 - settings.warmup)))
+    return settings.lr * decay((min(done, 1) - settings.warmup) / (1 - settings.warmup))
 
 
 class Order:

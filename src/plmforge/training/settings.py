@@ -10,7 +10,7 @@ from plmforge.support.values import Value
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
-SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class LoopSettings(Value):
@@ -30,15 +30,17 @@ class LoopSettings(Value):
     """How often the dev split is scored, the end included."""
     patience: Annotated[int, Field(ge=1)] = 3
     """Stop after this many scores in a row that improve neither the metric nor the loss."""
+    keep: Literal["best", "last"] = "best"
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30
 
 
 def parse_duration(value: str | float) -> float:
     """Seconds, from a number or from text such as `90s`, `5 min` or `1h30m`."""
-    part = r"(\d+(?:\.\d+)?) ?(?:([smhd])(?:ec(?:ond)?|in(?:ute)?|(?:ou)?r|ay)?s?|$) ?"
+    part = r"(\d+(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)(?![a-z]) ?"
     text = str(value).strip().lower()
+    text += "s" if text.replace(".", "", 1).isdigit() else ""
     if re.fullmatch(f"(?:{part}){{1,4}}", text):
-        seconds = sum(float(number) * SECONDS[unit] for number, unit in re.findall(part, text))
+        seconds = sum(float(number) * SECONDS[unit[0]] for number, unit in re.findall(part, text))
         if seconds > 0:
             return seconds
     raise InputError(f"--time is {value!r}. Give a duration such as 90s, 5m or 1h30m.")

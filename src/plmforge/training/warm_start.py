@@ -20,7 +20,7 @@ from plmforge.tasks.classification import Classification
 from plmforge.tasks.objective import Score
 
 # Penalties on the change of weights, for features of unit length. Each fit starts from the last.
-PENALTIES = (1.0, 0.1, 0.03, 0.01)
+PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01)
 USUAL_PENALTY = 0.1
 MIN_ROWS_TO_CHOOSE = 50
 ITERATIONS = 30
@@ -105,7 +105,7 @@ def fit_probe(
         errors[torch.arange(len(targets)), targets] -= 1
         change.grad = (errors.mul_(shares[:, None]).T @ inputs + strength * change) * trained
         fit = functional.nll_loss(log_scores, targets, reduction="none") @ shares
-        return fit + strength * change.square().sum() / 2
+        return fit.add(change.square().sum(), alpha=strength / 2)
 
     torch.optim.LBFGS(
         [change], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
@@ -121,17 +121,19 @@ def warm_start(
     dev_features: Tensor,
     deadline: float,
     centres: Tensor | None,
+    penalty: float | None,
 ) -> tuple[Score, Tensor]:
     """Fit and install the output layer. Returns its dev score and logits."""
+    if penalty is None and len(dev) < MIN_ROWS_TO_CHOOSE:
+        penalty = USUAL_PENALTY
     rows = rows[: max(np.count_nonzero(task.counts), MAX_LOGITS // len(task.counts))]
     features = read_features(task, rows, deadline)
     classes = task.classes[rows[: len(features)]]
     best: tuple[Probe, Score] | None = None
-    for penalty in PENALTIES:
-        probe = fit_probe(task, features, classes, penalty, best and best[0], centres)
+    for tried in (penalty,) if penalty else PENALTIES:
+        probe = fit_probe(task, features, classes, tried, best[0] if best else None, centres)
         score = task.score(probe(dev_features), dev)
-        can_choose = len(dev) >= MIN_ROWS_TO_CHOOSE
-        if best and (score.loss >= best[1].loss if can_choose else penalty < USUAL_PENALTY):
+        if best and score.loss >= best[1].loss:
             break
         best = probe, score
     assert best

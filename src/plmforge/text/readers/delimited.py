@@ -7,7 +7,7 @@ from itertools import islice
 
 from plmforge.support.errors import InputError
 from plmforge.text.readers import grid
-from plmforge.text.readers.source import MAX_FIELD_CHARACTERS, Records, Source
+from plmforge.text.readers.source import MAX_FIELD_CHARACTERS, Records, Row, Source
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINE_CHARACTERS = 20_000
@@ -49,7 +49,9 @@ def read_delimited(source: Source, dialect: Dialect, known: Set[str]) -> Records
         lines = islice(source.lines(), dialect.header_line, None)
         number, width = dialect.header_line, 0
         try:
-            for offset, cells in _parse(lines, dialect.separator, quoted=quoted, strict=True):
+            for offset, cells in _parse(
+                lines, dialect.separator, quoted=quoted, strict=True, trim=dialect.width > 1
+            ):
                 number = dialect.header_line + offset
                 width = width or len(grid.trimmed(cells))
                 if len(cells) > width and len(grid.trimmed(cells)) > width:
@@ -67,7 +69,7 @@ def read_delimited(source: Source, dialect: Dialect, known: Set[str]) -> Records
 
     quoted = _is_quoted(dialect, rows(quoted=True), rows(quoted=False))
 
-    def start() -> Iterator[tuple[int, grid.Row]]:
+    def start() -> Iterator[tuple[int, Row]]:
         remaining = rows(quoted)
         return grid.records(remaining, next(remaining)[1], source.name, known)
 
@@ -114,14 +116,14 @@ class _BadRow(Exception):
 
 
 def _parse(
-    lines: Iterable[str], separator: str, *, quoted: bool, strict: bool
+    lines: Iterable[str], separator: str, *, quoted: bool, strict: bool, trim: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row, with the line on which it starts."""
     reader = csv.reader(
         lines,
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=separator != "\t",
+        skipinitialspace=trim and separator != "\t",
         strict=strict,
     )
     line = 1

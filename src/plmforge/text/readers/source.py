@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, cast
 
-import charset_normalizer
+import chardet
 
 from plmforge.support.errors import InputError
 
@@ -18,6 +18,11 @@ MAX_FIELD_CHARACTERS = 10_000_000
 MAX_LINE_CHARACTERS = 4 * MAX_FIELD_CHARACTERS
 MAX_COLUMNS = 20_000
 BLOCK_BYTES = 1 << 20
+# Unicode, and what Windows saves in the main regions.
+ENCODINGS = (
+    "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 "
+    "cp1256 cp874 cp932 cp949 gb18030 big5"
+).split()
 
 Row = dict[str, Any]
 Records = Callable[[], Iterator[tuple[int, Row]]]
@@ -42,32 +47,23 @@ class Source:
         return cast(IO[bytes], gzip.open(self._path) if gzipped else self._path.open("rb"))
 
     @cached_property
-    def _encoding(self) -> str:
+    def encoding(self) -> str:
         with self.open() as file:
             # Encodings differ only from the first byte that is not plain ASCII.
             block = file.read(BLOCK_BYTES)
             while len(block) == BLOCK_BYTES and block.isascii() and b"\0" not in block:
                 block = file.read(BLOCK_BYTES)
-            # Finish the last character, two bytes at a time for the sake of UTF-16.
-            while (
-                not block[-1:].isascii() and len(block) < 2 * BLOCK_BYTES and (more := file.read(2))
-            ):
-                block += more
-        found = charset_normalizer.from_bytes(
-            block, cp_isolation=["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
-        ).best()
-        if found is None:
+            block += file.read(BLOCK_BYTES)
+        found = chardet.detect(block, max_bytes=2 * BLOCK_BYTES, include_encodings=ENCODINGS)
+        if found["encoding"] is None:
             raise self._not_text()
-        return "utf_8_sig" if found.encoding == "utf_8" else found.encoding
+        return found["encoding"]
 
     def _not_text(self) -> InputError:
-        return InputError(
-            f"{self.name} is not text in UTF-8, UTF-16 or Windows-1252, or mixes them. "
-            "Save it as UTF-8."
-        )
+        return InputError(f"{self.name} is not text, or mixes encodings. Save it as UTF-8.")
 
     def pieces(self, size: int, *, by_line: bool) -> Iterator[str]:
-        with io.TextIOWrapper(self.open(), self._encoding) as file:
+        with io.TextIOWrapper(self.open(), self.encoding) as file:
             try:
                 while piece := file.readline(size) if by_line else file.read(size):
                     yield piece

@@ -1,0 +1,1 @@
+"""plmforge beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,36 @@
+"""Measure plmforge beside its peers. An interrupted run continues where it stopped."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import accuracy, streaming, throughput
+from benchmarks.harness import ROOT, Harness
+
+SUITES = ["throughput", "accuracy", "streaming"]
+SETS = [*(plan.name for plan in accuracy.PLANS), "few-shot"]
+# Asked in another process: a child's peak memory starts from its parent's, so this one stays small.
+HAS_BF16 = (
+    "import torch; from plmforge.support.hardware import has_fast_bf16; "
+    "print(has_fast_bf16(torch.device('cpu')))"
+)
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("data", type=Path, help="a folder with one subfolder for each data set")
+parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS, help="for accuracy")
+parser.add_argument("--seconds", type=float, default=20, help="of each throughput run")
+parser.add_argument("--repeats", type=int, default=2, help="of each throughput run")
+parser.add_argument("--work", type=Path, default=ROOT / "benchmarks/work", help="keeps results")
+options = parser.parse_args()
+
+harness = Harness(options.work.resolve())
+has_bf16 = subprocess.check_output([sys.executable, "-c", HAS_BF16], text=True).strip() == "True"
+precisions = ["bf16", "fp32"] if has_bf16 else ["fp32"]
+if "throughput" in options.suites:
+    throughput.run(harness, options.data, precisions, options.seconds, options.repeats)
+if "accuracy" in options.suites:
+    accuracy.run(harness, options.data, precisions[0], options.sets)
+if "streaming" in options.suites:
+    streaming.run(harness, options.data)

@@ -1,0 +1,94 @@
+"""Real published models."""
+
+import numpy as np
+import pytest
+import transformers
+from sentence_transformers import SentenceTransformer
+
+import plmforge
+from plmforge import InputError
+from plmforge.jobs.demo import docstring_rows
+from plmforge.recipes.base_models import ENGLISH, MULTILINGUAL, choose_base_model
+from tests.helpers import assert_states_match
+
+pytestmark = pytest.mark.hub
+
+TEXTS = [
+    "Hi",
+    "My card hasn't arrived, and it's been 12 days!",
+    "Où est ma carte ? 我的卡在哪里 🙂",
+    "The committee met on Tuesday to discuss the budget for the coming year. " * 12 + "It passed.",
+]
+LARGE_MODELS = [
+    "google-bert/bert-base-uncased",
+    "google-bert/bert-base-multilingual-cased",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "distilbert/distilbert-base-uncased",
+    "albert/albert-base-v2",
+    MULTILINGUAL,
+]
+
+
+@pytest.mark.parametrize(
+    "name", [ENGLISH, *(pytest.param(name, marks=pytest.mark.large) for name in LARGE_MODELS)]
+)
+def test_real_models_match_transformers(name):
+    reference = transformers.AutoModel.from_pretrained(name)
+    texts = TEXTS[:3] if name == MULTILINGUAL else TEXTS  # Its window is 128 tokens.
+    assert_states_match(name, reference, [(text,) for text in texts])
+    assert_states_match(name, reference, list(zip(texts, reversed(texts), strict=True)))
+
+
+def test_sentence_vectors_match():
+    expected = SentenceTransformer(ENGLISH, device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(plmforge.load(f"{ENGLISH}@main").embed(TEXTS), expected, atol=1e-5)
+
+
+@pytest.mark.large
+def test_a_published_classifier_matches():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    expected = transformers.pipeline("text-classification", name, device="cpu")(TEXTS)
+    for ours, theirs in zip(
+        plmforge.load(name, precision="fp32").predict(TEXTS), expected, strict=True
+    ):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [None, *(pytest.param(name, marks=pytest.mark.large) for name in LARGE_MODELS[2:])]
+)
+def test_train_and_export(name):
+    rows = docstring_rows()
+    model = plmforge.train(rows[:140], out="model", model=name, epochs=0.2, precision="fp32")
+    assert model.report["base_model"]["licence"] in ("apache-2.0", "mit")
+    assert len(model.report["base_model"]["commit"]) == 40
+    plmforge.export("model", out="exported")
+    texts = [row["text"] for row in rows[140:200]] + TEXTS[:3]
+    theirs = transformers.pipeline("text-classification", "exported", device="cpu")(texts)
+    for ours, expected in zip(model.predict(texts), theirs, strict=True):
+        assert ours == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I have lost my card and would like a new one", ENGLISH),
+        ("Gefitinib inhibits epidermal growth factor receptor phosphorylation", ENGLISH),
+        ("Ich habe meine Karte verloren und möchte eine neue", MULTILINGUAL),
+        ("He perdido mi tarjeta y quiero una nueva", MULTILINGUAL),
+        ("Я потерял свою карту", MULTILINGUAL),
+        ("我的银行卡丢了", MULTILINGUAL),
+        ("カードをなくしました", MULTILINGUAL),
+        ("บัตรของฉันหาย", MULTILINGUAL),
+    ],
+)
+def test_the_base_model_fits_the_language(text, expected):
+    assert choose_base_model([(text,)])[0] == expected
+
+
+@pytest.mark.parametrize("text", ["我的银行卡丢了，请帮我补办", "บัตรของฉันหาย"])
+def test_an_english_model_is_not_trained_on_text_that_it_cannot_read(text):
+    rows = [{"text": f"{text} {index}", "label": index % 2} for index in range(40)]
+    with pytest.raises(InputError, match="unknown tokens"):
+        plmforge.train(rows, model=ENGLISH, out="model")
