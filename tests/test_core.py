@@ -183,3 +183,13 @@ def test_dropout_is_unbiased_and_fresh_each_time():
         torch.stack([kernels.dropout(ones[0], 0.1) == 0 for _ in range(2000)]).float().mean(0)
     )
     assert (per_unit - 0.1).abs().max() < 0.03
+
+
+def test_recomputed_passes_draw_the_same_dropout(opened, monkeypatch):
+    checkpoint, network = opened
+    batch = make_batch(checkpoint.tokenize([TEXTS[3]]), np.arange(1), WINDOW)
+    torch.manual_seed(0)
+    recomputed = gradients(network, network.train().pool(batch))
+    monkeypatch.setattr("plmforge.nn.network.checkpoint", lambda run, *inputs, **_: run(*inputs))
+    torch.manual_seed(0)
+    torch.testing.assert_close(gradients(network, network.pool(batch)), recomputed)

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import unicodedata
 from pathlib import Path
 
 import openpyxl
@@ -15,7 +16,7 @@ from pyarrow import parquet
 
 from plmforge import InputError
 from plmforge.text.columns import Columns
-from plmforge.text.examples import class_ids, find_classes, read_examples
+from plmforge.text.examples import class_ids, find_classes, open_texts, read_examples, texts_of
 from plmforge.text.readers import json_rows, source
 from plmforge.text.tables import open_table
 
@@ -71,6 +72,7 @@ FILES = {
     "all-quoted.CSV": delimited(quoting=csv.QUOTE_ALL),
     "no-extension": delimited(),
     "bom.csv": delimited().encode("utf-8-sig"),
+    "decomposed.csv": unicodedata.normalize("NFD", delimited()).replace(" ", "\xa0"),
     "crlf.csv": delimited().replace("\n", "\r\n"),
     "cr.csv": delimited().replace("\n", "\r"),
     "utf16.txt": delimited(delimiter="\t").encode("utf-16"),
@@ -91,6 +93,8 @@ FILES = {
     "array.json": json.dumps(DICTS, indent=2, ensure_ascii=False).encode("utf-8-sig"),
     "wrapped.json": json.dumps({"version": 1, "data": DICTS}),
     "columns.json": pd.DataFrame(DICTS).to_json(),
+    "split.json": pd.DataFrame(DICTS).to_json(orient="split"),
+    "index.json": pd.DataFrame(DICTS).to_json(orient="index"),
     "table.parquet": as_parquet(),
     "sheet.xlsx": workbook([["Read me"]], [["Tickets"], [], ["Text", "Label"], *ROWS, []]),
 }
@@ -136,8 +140,8 @@ def test_text_files():
 
 
 def test_one_column_keeps_its_commas():
-    table = open_table(save("a.csv", 'text\nhello, you\n"a, b"\n""\ntext\n'))
-    assert [row["text"] for _, row in table] == ["hello, you", "a, b", "", "text"]
+    table = open_table(save("a.csv", 'text\nhello, you\n"a, b"\n""\n\ntext\n\n'))
+    assert [row["text"] for _, row in table] == ["hello, you", "a, b", "", "", "text"]
 
 
 @pytest.mark.parametrize("fifth", ["five", 'five"', '"five" he said'])
@@ -185,13 +189,14 @@ def test_other_regions_of_windows(text, encoding):
 
 def test_labels_that_differ_in_spelling_are_one_class(capsys):
     rows = [
-        {"text": "a", "label": label} for label in ("Spam", "spam ", "spam", 1, 1.0, "1.0", "01")
+        {"text": "a", "label": label}
+        for label in ("Spam", "spam ", "spam", 1, 1.0, "1.0", "01", "spam.")
     ]
     labels = read_examples(rows, Columns()).labels
     classes = find_classes(labels)
     assert classes == ["01", "1", "spam"]
-    assert class_ids(labels, classes).tolist() == [2, 2, 2, 1, 1, 1, 0]
-    assert "Labels 'spam', 'Spam' are one class" in capsys.readouterr().err
+    assert class_ids(labels, classes).tolist() == [2, 2, 2, 1, 1, 1, 0, 2]
+    assert "Labels 'spam', 'Spam', 'spam.' are one class" in capsys.readouterr().err
 
 
 def test_empty_texts_and_labels_are_counted(capsys):
@@ -262,3 +267,71 @@ def test_bad_files_get_a_message_with_the_name_and_the_cause(name):
     content, cause = BAD_FILES[name]
     with pytest.raises(InputError, match=f"{name}.*{cause}"):
         read(save(name, content))
+
+
+def texts(name, content):
+    table, columns = open_texts(save(name, content), Columns(), None)
+    return [text for _, (text,) in texts_of(table, columns)]
+
+
+@pytest.mark.parametrize("word", ["question", "Text"])
+def test_a_line_of_a_text_file_is_never_a_header(word):
+    lines = ["my card is lost", "where is my money", "", word, "how do I pay"]
+    assert texts("a.txt", "\n".join(lines)) == texts("no-extension", "\n".join(lines)) == lines
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\r\n"])
+@pytest.mark.parametrize("label", ["y", "question"])
+def test_a_label_spelt_like_a_column_is_not_a_header(end, label):
+    rows = [(f"this is row number {i}", [label, "n"][i % 2]) for i in range(30)]
+    assert read(save("a.csv", delimited(rows, ("msg", "kind")).replace("\n", end))) == rows
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_two_stray_quotes_do_not_merge_the_rows_between_them(separator):
+    rows = [({1: '"opens here', 20: 'a screen of 15"'}.get(i, f"row {i}"), "a") for i in range(30)]
+    lines = [separator.join(row) for row in [("text", "label"), *rows, ("The end",)]]
+    assert read(save("a.csv", "\n".join(lines))) == rows
+
+
+def test_titles_totals_and_spreadsheet_errors_make_no_classes(capsys):
+    rows = [(f"this is row number {i}", "ab"[i % 2]) for i in range(30)]
+    table = delimited([*rows, ("a failed look-up", "#N/A"), ("Total", "31")], ("Message", "Dept"))
+    assert read(save("a.csv", f"Exported,2024-01-31\n{table}")) == rows
+    assert "above the header" in capsys.readouterr().err
+    assert find_classes(["pos", "pos", "pos\u200b"]) == ["pos"]
+
+
+def test_clean_files_are_read_without_a_word(capsys):
+    rows = [("\x1b[31mfail\x1b[0m", "a")] * 9
+    assert read(save("a.csv", delimited(rows))) == read(save("a", delimited(rows))) == rows
+    assert capsys.readouterr().err == ""
+
+
+def test_a_table_without_an_extension_may_have_long_fields():
+    long = "word, " * 5000 + "end"
+    assert texts("piped", delimited([(1, long)] * 3, ("id", "text"))) == [long] * 3
+
+
+def test_a_folder_of_splits_is_not_a_folder_of_classes():
+    for folder in "train/a", "train/b", "test/a", "elsewhere":
+        Path("data", folder).mkdir(parents=True)
+        save(f"data/{folder}/1.txt", folder)
+    with pytest.raises(InputError, match="splits"):
+        read("data")
+    Path("data/train/c").symlink_to(Path("data/elsewhere").resolve())
+    assert read("data/train") == [("train/a", "a"), ("train/b", "b"), ("elsewhere", "c")]
+
+
+def test_a_likely_name_yields_to_content(capsys):
+    rows = [
+        {"ticket": f"my card {i} is gone", "comment": "checked", "label": "a"} for i in range(30)
+    ]
+    assert read(rows)[0] == ("my card 0 is gone", "a")
+    read([row | {"body": f"and it was number {i}"} for i, row in enumerate(rows)])
+    assert "not read: 'ticket'" in capsys.readouterr().err
+
+
+def test_predictions_are_not_taken_for_true_labels():
+    with pytest.raises(InputError, match="input_label"):
+        read([{"text": "a", "input_label": "b", "label": "c", "score": 1}])

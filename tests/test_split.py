@@ -88,7 +88,23 @@ def test_the_latest_rows_are_held_out(style):
     assert split(rows, time="when").tolist() == [day >= 80 for day in days]
 
 
-@pytest.mark.parametrize("values", [["01/02/2024", "03/04/2024"], ["2024-01-01", "soon"]])
+@pytest.mark.parametrize(
+    "values", [["01/02/2024", "03/04/2024"], ["2024-01-01", "soon"], ["Nov-23", "Jan-24"]]
+)
 def test_unclear_times_are_refused(values):
     with pytest.raises(InputError, match="2024-01-31"):
         time_order(values, "when")
+
+
+@pytest.mark.parametrize(
+    "values", [["12.2023", "01.2024"], ["12/2023", "1/2024"], ["Dec 2023", "Jan 2024"]]
+)
+def test_months_are_ordered_across_years(values):
+    earlier, later = time_order(values, "when")
+    assert earlier < later
+
+
+def test_most_rows_are_never_held_out():
+    rows = [row | {"year": 2023 + (i >= 10)} for i, row in enumerate(make("ab" * 50))]
+    with pytest.raises(InputError, match="finer times"):
+        split(rows, time="year")

@@ -233,3 +233,18 @@ def test_a_folder_is_replaced_only_when_asked(base, classifier, tmp_path):
 def test_two_commands_cannot_share_an_output(base):
     with NewFolder("model", overwrite=False), pytest.raises(InputError, match="Another command"):
         plmforge.train(make_rows(30), model=base, out="model")
+
+
+def test_a_refit_keeps_the_penalty_that_its_calibration_assumes(base, monkeypatch):
+    penalties, fit = [], warm_start.fit_probe
+    monkeypatch.setattr(warm_start, "MIN_ROWS_TO_CHOOSE", 1)
+    monkeypatch.setattr(warm_start, "PENALTIES", (7.0,))
+    monkeypatch.setattr(warm_start, "fit_probe", lambda *a: penalties.append(a[3]) or fit(*a))
+    assert plmforge.train(make_rows(60), model=base, out="model").report["refit_rows"] == 60
+    assert penalties == [7.0, 7.0]
+
+
+def test_further_training_keeps_the_threshold(base):
+    first = plmforge.train(make_rows(300), model=base, out="a", epochs=0, min_precision=0.9)
+    second = plmforge.train(make_rows(90, seed=1), model="a", out="b", epochs=0)
+    assert second.task.threshold == first.task.threshold < 1

@@ -32,6 +32,7 @@ from plmforge.training.strategy import Accumulate
 
 # A head that fine-tuning follows needs only a sample of the rows.
 WARM_ROWS, WARM_ROWS_PER_CLASS = 1000, 150
+MAX_WARM_ROWS = 100_000
 WARM_SHARE_OF_TIME = 0.7
 CENTRE_ROWS_PER_CLASS = 4
 SECONDS_TO_SAVE = 1.5
@@ -85,10 +86,14 @@ class FineTune:
         settings, config, texts = self.settings, self.start.config, self.task.texts
         if long := np.count_nonzero(np.diff(texts.window_edges) > 1):
             note(f"{long:,} texts are longer than {config.window} tokens, and are read in windows.")
+        if config.max_length:
+            note(f"Texts are cut to {config.max_length:,} tokens, as --max-length asked.")
+        if config.task and config.task.threshold is not None and not settings.min_precision:
+            note("The model's threshold is kept. --min-precision sets it afresh.")
         if absent := [self.splits.labels[c] for c in np.flatnonzero(self.splits.counts == 0)]:
             warn(
-                f"The data has no rows of {listing(absent, 5)}. The model keeps them, but "
-                + ("fine-tuning may blur them." if settings.epochs else "only its head is trained.")
+                f"The data has no rows of {listing(absent, 5)}. They are kept, unscored, and "
+                + ("fine-tuning may blur them." if settings.epochs else "only the head is trained.")
             )
         plan = (
             f"{settings.epochs:g} epochs, batch size {settings.batch_size}, rate {settings.lr:g}"
@@ -124,16 +129,15 @@ class FineTune:
         deadline -= seconds_per_token * closing_tokens + SECONDS_TO_SAVE
         if settings.warm_start:
             enough = max(WARM_ROWS, WARM_ROWS_PER_CLASS * len(task.counts))
-            rows = self.spread[:enough] if settings.epochs else self.spread
+            rows = (self.spread[:enough] if settings.epochs else self.spread)[:MAX_WARM_ROWS]
             share = WARM_SHARE_OF_TIME if settings.epochs else 0.9
             limit = began + share * (deadline - began)
-            score, logits = warm_start.warm_start(
+            loop.progress.chosen["head_penalty"] = warm_start.warm_start(
                 task, rows, dev, dev_features, limit, self.centres, settings.head_penalty
             )
-            note(f"Head on the frozen encoder: {score.metric:.2%} on dev, loss {score.loss:.3f}.")
-        else:
-            logits = warm_start.Probe.of(task)(dev_features)
-            score = task.score(logits, dev)
+        logits = warm_start.Probe.of(task)(dev_features)
+        score = task.score(logits, dev)
+        note(f"With the encoder frozen: {score.metric:.2%} on dev, loss {score.loss:.3f}.")
         loop.start(score, logits, deadline - time.monotonic() if math.isfinite(deadline) else None)
 
     def _centre_rows(self) -> np.ndarray:
@@ -142,10 +146,13 @@ class FineTune:
     def _finish(self, outcome: Outcome) -> Checkpoint:
         splits, settings, start = self.splits, self.settings, self.start
         true = splits.classes[splits.dev]
-        temperature, _ = calibration.fit_temperature(outcome.outputs, true)
+        assert start.config.task
+        temperature, threshold = start.config.task.temperature, start.config.task.threshold
+        # Rows of only some classes cannot calibrate the rest, which are as they were.
+        if splits.counts.all() or settings.epochs:
+            temperature, _ = calibration.fit_temperature(outcome.outputs, true)
         scores = calibration.probabilities(outcome.outputs, temperature)
         predicted, confidence = scores.argmax(1), scores.max(1)
-        threshold = None
         if settings.min_precision:
             threshold = calibration.find_threshold(
                 confidence, predicted == true, settings.min_precision
@@ -156,7 +163,6 @@ class FineTune:
                     "held-out rows, so coverage is 0: every label will be null. Add rows, or lower "
                     "--min-precision."
                 )
-        assert start.config.task
         config = start.config.but(
             task=start.config.task.but(temperature=temperature, threshold=threshold)
         )
@@ -172,7 +178,7 @@ class FineTune:
         record = {
             "plmforge": plmforge.__version__,
             "base_model": start.origin.model_dump(),
-            "settings": settings.model_dump(),
+            "settings": settings.model_dump() | progress.chosen,
             "hardware": str(self.hardware),
             "rows": {"train": len(splits.train), "dev": len(splits.dev)},
             "metrics": metrics.all_scores(true, predicted, confidence, threshold),
@@ -180,6 +186,7 @@ class FineTune:
             "history": progress.history,
             "best_step": progress.history[progress.best]["step"],
             "stopped": progress.stopped,
+            "loop_seconds": round(progress.seconds, 1),
         }
         return Checkpoint(config, outcome.weights, start.tokenizer, start.origin, record, private)
 
@@ -195,7 +202,9 @@ def _with_head(base: Checkpoint, splits: Splits, asked: FineTuning) -> Checkpoin
         "head.output.weight": torch.zeros(len(labels), network.encoder.width),
         "head.output.bias": torch.zeros(len(labels)),
     }
-    if network.head and labels[: len(known)] == known:
+    task = ClassificationConfig(labels=labels, columns=splits.columns)
+    if network.head and base.config.task and labels[: len(known)] == known:
+        task = base.config.task.but(labels=labels, columns=splits.columns)
         for name, tensor in output.items():
             tensor[: len(known)] = base.weights[name]
         weights, network = base.weights, network.but(head=network.head.but(outputs=len(labels)))
@@ -208,7 +217,7 @@ def _with_head(base: Checkpoint, splits: Splits, asked: FineTuning) -> Checkpoin
         "network": network,
         "window": asked.window or base.config.window,
         "max_length": asked.max_length or base.config.max_length,
-        "task": ClassificationConfig(labels=labels, columns=splits.columns),
+        "task": task,
     }
     return replace(base, config=ModelConfig.parse(fields, "Settings"), weights=weights | output)
 

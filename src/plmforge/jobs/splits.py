@@ -58,6 +58,10 @@ def make_splits(
             labels = labels[len(known) :]
     check_classes(examples, labels, task_given=task_given)
     classes = class_ids(examples.labels, labels)
+    counts = np.bincount(classes)
+    if np.median(counts[classes]) >= 20 and len(lone := np.flatnonzero(counts == 1)):
+        names = listing((labels[index] for index in lone), 5)
+        warn(f"{examples.name}: these labels have one row each, and may be slips: {names}.")
     columns = examples.columns.but(group=None, time=None)
     if dev:
         kept, dev_classes = _usable_dev_rows(dev, examples, labels)

@@ -3,32 +3,26 @@
 import math
 import time as clock
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from plmforge.checkpoints.folder import read_checkpoint, write_checkpoint
-from plmforge.checkpoints.model import Checkpoint
 from plmforge.inference.model import Model
 from plmforge.jobs.fine_tune import FineTune
 from plmforge.jobs.inputs import Names
-from plmforge.jobs.splits import Splits, make_splits
+from plmforge.jobs.refit import needs_refit, refit
+from plmforge.jobs.splits import make_splits
 from plmforge.recipes.base_models import check_vocabulary, choose_base_model
-from plmforge.recipes.fine_tuning import FineTuning, check_settings
+from plmforge.recipes.fine_tuning import check_settings
 from plmforge.support.atomic import NewFolder, PathLike
-from plmforge.support.console import note, quiet
+from plmforge.support.console import note
 from plmforge.support.errors import InputError, listing, unknown
-from plmforge.support.hardware import Hardware, set_up
+from plmforge.support.hardware import set_up
 from plmforge.tasks.baseline import baseline_score
 from plmforge.tasks.metrics import metric_name
 from plmforge.text.columns import Columns
 from plmforge.text.examples import Examples, read_examples
 from plmforge.text.tables import Data
 from plmforge.training.settings import parse_duration
-from plmforge.training.warm_start import USUAL_PENALTY
-
-REFIT_ROWS, REFIT_ROWS_PER_CLASS = 5000, 25
 
 
 def train(
@@ -103,55 +97,18 @@ def train(
             splits.dev,
             settings.metric,
             balanced=settings.class_weights,
+            time_limit=settings.time,
         )
         finished = run.run(folder.scratch / "run.safetensors", deadline, overwrite=overwrite)
         del run  # The optimiser's memory is free before anything else is loaded.
-        now = clock.monotonic()
-        if (
-            dev is None
-            and deadline - now > 1.5 * (now - began)
-            and _needs_refit(finished, splits, settings)
-        ):
-            finished = _refit(finished, read_checkpoint(name), splits, settings, hardware, folder)
+        if dev is None and needs_refit(finished, splits, began, deadline):
+            finished = refit(
+                finished, read_checkpoint(name), splits, hardware, folder.scratch, deadline
+            )
         finished.record |= {"baseline": baseline, "seconds": round(clock.monotonic() - began, 1)}
         with folder.publish() as draft:
             write_checkpoint(finished, draft)
     return Model(finished, hardware)
-
-
-def _needs_refit(scored: Checkpoint, splits: Splits, settings: FineTuning) -> bool:
-    """Whether the held-out rows cannot be spared. A threshold needs the model it was set on."""
-    scarce = len(splits.texts) <= min(
-        REFIT_ROWS, REFIT_ROWS_PER_CLASS * splits.counts.astype(bool).sum()
-    )
-    safe = not settings.min_precision and scored.record["stopped"] != "diverged"
-    return bool(settings.refit and scarce and safe)
-
-
-def _refit(
-    scored: Checkpoint,
-    base: Checkpoint,
-    splits: Splits,
-    settings: FineTuning,
-    hardware: Hardware,
-    folder: NewFolder,
-) -> Checkpoint:
-    """Repeat the run on all rows. The scores and the calibration remain those of the first."""
-    note(f"Rows are few, so training again on all {len(splits.texts):,}. The score predates it.")
-    settings = settings.but(
-        epochs=settings.epochs if scored.record["best_step"] else 0,
-        keep="last",
-        evaluations=1,
-        head_penalty=settings.head_penalty or USUAL_PENALTY,
-    )
-    everything = replace(splits, train=np.arange(len(splits.texts)))
-    with quiet():  # Its dev scores are on rows that it trains on.
-        run = FineTune(base, everything, settings, dict(settings), hardware)
-        again = run.run(folder.scratch / "refit.safetensors", math.inf, overwrite=True)
-    if again.record["stopped"]:
-        return scored
-    record = scored.record | {"refit_rows": len(splits.texts)}
-    return replace(again, config=scored.config, record=record)
 
 
 def _given_settings(

@@ -86,9 +86,13 @@ class Network(nn.Module):
         pooling = pooling or self.config.pooling
         # Recomputing a very long text's passes keeps memory at that of one pass.
         recompute = len(batch.packs) > 1 and torch.is_grad_enabled()
+        # torch replays the random state, and so the dropout, only of its arguments' devices.
+        marker = next(self.parameters()).new_empty(0)
         windows = torch.cat(
             [
-                checkpoint(self._pool_windows, pack, pooling, use_reentrant=False)
+                checkpoint(
+                    lambda _, p: self._pool_windows(p, pooling), marker, pack, use_reentrant=False
+                )
                 if recompute
                 else self._pool_windows(pack, pooling)
                 for pack in batch.packs

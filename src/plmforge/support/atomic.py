@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from plmforge.support.errors import InputError
 
+SCRATCH_SUFFIX = ".plmforge-partial"
+
 PathLike = str | os.PathLike[str]
 
 
@@ -45,7 +47,7 @@ def new_file(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
 
 
 def scratch_beside(folder: Path) -> Path:
-    return folder.parent / f"{folder.name}.plmforge-partial"
+    return folder.parent / f"{folder.name}{SCRATCH_SUFFIX}"
 
 
 class NewFolder:

@@ -10,23 +10,30 @@ from plmforge.tasks.metrics import score
 from plmforge.text.windows import Text
 
 MAX_ROWS = 50_000
-MAX_CHARACTERS = 20_000_000
+MAX_SECONDS, SHARE_OF_TIME = 15, 0.1
+# A fixed estimate of cost, in characters × classes a second, keeps the result repeatable.
+SVM_RATE, CLASSES_AS_COSTLY_AS_READING = 6e7, 30
 MAX_WEIGHTS = 50_000_000
 
 
 def baseline_score(
-    texts: Sequence[Text], classes: Ints, train: Ints, dev: Ints, metric: str, *, balanced: bool
+    texts: Sequence[Text],
+    classes: Ints,
+    train: Ints,
+    dev: Ints,
+    metric: str,
+    *,
+    balanced: bool,
+    time_limit: float | None,
 ) -> dict[str, float]:
-    rows = _affordable(texts, train)
+    """It learns from all rows, or from as many as take seconds and a small part of the limit."""
+    rows = np.random.default_rng(0).permutation(train)[:MAX_ROWS]
+    characters = np.cumsum([sum(map(len, texts[row])) for row in rows])
+    seconds = characters * (CLASSES_AS_COSTLY_AS_READING + classes.max()) / SVM_RATE
+    allowed = min(MAX_SECONDS, SHARE_OF_TIME * (time_limit or np.inf))
+    rows = np.sort(rows[: max(2, int(np.searchsorted(seconds, allowed)))])
     predicted = _predictions(texts, classes, rows, dev, balanced=balanced)
     return {"rows": len(rows), metric: score(metric, classes[dev], predicted)}
-
-
-def _affordable(texts: Sequence[Text], rows: Ints) -> Ints:
-    """All rows, or a random part of a set so large that the baseline would take minutes."""
-    chosen = np.random.default_rng(0).permutation(rows)[:MAX_ROWS]
-    characters = np.cumsum([sum(map(len, texts[row])) for row in chosen])
-    return np.sort(chosen[: max(2, int(np.searchsorted(characters, MAX_CHARACTERS)))])
 
 
 def _predictions(

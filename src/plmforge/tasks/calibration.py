@@ -13,6 +13,8 @@ TEMPERATURES = 0.02, 50.0
 # A one-sided 80% bound.
 Z = 0.8416
 NEVER = 1.1
+# One number is fitted, so a sample of a very large table will do.
+MAX_LOGITS = 2**21
 
 
 def fit_temperature(logits: Tensor, true: Ints) -> tuple[float, float]:
@@ -25,8 +27,9 @@ def fit_temperature(logits: Tensor, true: Ints) -> tuple[float, float]:
 
     if not logits.isfinite().all():
         return 1.0, math.inf
-    logits, targets = logits.double().cpu(), torch.as_tensor(true)
     classes = logits.shape[1]
+    rows = slice(None, None, 1 + logits.numel() // MAX_LOGITS)
+    logits, targets = logits[rows].cpu().double(), torch.as_tensor(true[rows])
     smoothing = classes / (classes - 1) / (len(true) + 2)
 
     def loss(log_temperature: float) -> float:

@@ -90,9 +90,17 @@ class ColumnFinder:
         text = text or (self._choose("text", TEXT_NAMES, self._is_prose, taken),)
         if labelled and not label:
             label = self._choose("label", LABEL_NAMES, self._is_categorical, taken | {*text})
+        if not asked.label and label == "label" and {"input_label", "score"} <= {*self.present}:
+            raise InputError(
+                f"{self.source} looks like predict's output, whose 'label' is the model's own. "
+                "Name the true one with --label-column, such as input_label."
+            )
         if label and label in (*text, pair):
             raise InputError(f"{label!r} cannot be both the text and the label.")
         return Columns(text=text, pair=pair, label=label, group=group, time=time)
+
+    def unused_prose(self, chosen: Columns) -> list[str]:
+        return [c for c in self.present if c not in chosen.names() and self._is_prose(c)]
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
@@ -119,9 +127,10 @@ class ColumnFinder:
         free = [column for column in self.present if column not in taken]
         named = [column for column in free if name_key(column) == role]
         named = named or [column for column in free if name_key(column) in usual]
-        if len(named) == 1:
+        # A name such as `comment` is weaker evidence, and yields to a column that looks the part.
+        if len(named) == 1 and (name_key(named[0]) == role or not any(map(suits, free))):
             return named[0]
-        candidates = [column for column in named or free if suits(column)]
+        candidates = [c for c in named if suits(c)] or [c for c in free if suits(c)]
         if any(self._is_data(column) for column in candidates) or (
             not named and len(self.present) == 1
         ):

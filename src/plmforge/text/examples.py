@@ -17,12 +17,20 @@ from plmforge.text.readers.source import Row
 from plmforge.text.tables import Data, Table, is_path, open_table
 from plmforge.text.windows import Text
 
+SPREADSHEET_ERROR = re.compile(r"#(N/A|(REF|VALUE|NUM|NULL|DIV/0)!|NAME\?)")
+TOTALS = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
+INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+
 
 def cell_text(cell: Any) -> str:
     """A cell as the string that a CSV of the same table would hold."""
     if isinstance(cell, str):
-        # JSON can spell half a surrogate pair, which no tokenizer accepts.
-        return cell.strip() if cell.isascii() else cell.encode(errors="replace").decode().strip()
+        if not cell.isascii():
+            # JSON can spell half a surrogate pair, which no tokenizer accepts. Decomposed accents
+            # and no-break spaces look the same as the usual ones, and must read the same.
+            whole = cell.encode(errors="replace").decode()
+            cell = unicodedata.normalize("NFC", whole).replace("\xa0", " ")
+        return str(cell.strip())
     if isinstance(cell, bytes):
         return cell_text(cell.decode())
     if isinstance(cell, list | tuple | dict | set | np.ndarray):
@@ -48,7 +56,10 @@ def open_texts(
         asked = asked.but(text=("text",), pair="text_pair")  # Never ignore a pair's second text.
     table = open_table(data, [*asked.names(), *(trained.names() if trained else ())])
     finder = ColumnFinder(table.name, table.columns, table.sample)
-    return table, finder.find(asked, trained, labelled=labelled)
+    columns = finder.find(asked, trained, labelled=labelled)
+    if labelled and not (asked.text or trained) and (unused := finder.unused_prose(columns)):
+        note(f"{table.name}: not read: {listing(unused)}. See --text-column and --pair-column.")
+    return table, columns
 
 
 def texts_of(table: Table, columns: Columns) -> Iterator[tuple[tuple[int, Row], Text]]:
@@ -84,8 +95,9 @@ def read_examples(data: Data, asked: Columns, trained: Columns | None = None) ->
 
 def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
     skipped: dict[str, list[int]] = {"text": [], "label": []}
+    before = len(examples.texts)
     shared: dict[str, str] = {}  # One copy of each label, however many rows there are.
-    for (number, row), text in texts_of(table, columns):
+    for index, ((number, row), text) in enumerate(texts_of(table, columns), start=1):
         try:
             label, group, time = (
                 cell_text(row.get(name)) if name else ""
@@ -93,6 +105,10 @@ def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
             )
         except ValueError as error:
             raise InputError(f"{table.place(number)}: {error}.") from None
+        label = "" if SPREADSHEET_ERROR.fullmatch(label) else label
+        if index == table.count and TOTALS.fullmatch(text[0]):
+            note(f"{table.place(number)}: skipped a closing row of totals.")
+            continue
         if not (any(text) and label):
             skipped["label" if any(text) else "text"].append(number)
             continue
@@ -102,8 +118,11 @@ def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
         examples.labels.append(shared.setdefault(label, label))
         examples.groups.append(group)
         examples.times.append(time)
-    if sum(map(len, skipped.values())) == table.count:
-        raise InputError(f"{table.name} has no row with both a text and a label.")
+    if len(examples.texts) == before:
+        raise InputError(
+            f"{table.name} has no row with both a text and a label. Check the columns; in a "
+            "spreadsheet, a formula counts only if its value was saved."
+        )
     for role, numbers in skipped.items():
         if numbers:
             warn(
@@ -113,9 +132,9 @@ def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
 
 
 def label_key(label: str) -> str:
-    """One spelling for `Spam` and `spam `, and for `1` and `1.0`."""
-    folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return re.sub(r"^(-?\d+)[.,]0$", r"\1", folded)
+    """One spelling for `Spam`, `spam ` and `spam.`, and for `1` and `1.0`."""
+    folded = " ".join(unicodedata.normalize("NFKC", INVISIBLE.sub("", label)).casefold().split())
+    return re.sub(r"^(-?\d+)[.,]0$|(?<=\w)\.$", r"\1", folded)
 
 
 def find_classes(labels: Iterable[str], known: Sequence[str] = ()) -> list[str]:

@@ -49,6 +49,11 @@ def hold_out(examples: Examples, classes: Ints, groups: Ints, seen: Mask, seed: 
     allowed = ~np.isin(groups, groups[seen])
     if column := examples.columns.time:
         dev = _latest(time_order(examples.times, column), groups, allowed)
+        if dev.mean() > 0.5:
+            raise InputError(
+                f"{examples.name}: most rows share the latest value of {column!r}, so holding them "
+                "out leaves too few to train on. Use finer times, or --dev."
+            )
     else:
         dev = _stratified(classes, groups, allowed, seed)
     if not dev.any():
@@ -64,7 +69,11 @@ def _latest(times: NDArray[np.float64], groups: Ints, allowed: Mask) -> Mask:
     begins = np.full(groups.max() + 1, np.inf)
     np.minimum.at(begins, groups, times)
     cutoff = np.sort(begins[groups])[-dev_size(len(times))]
-    return np.asarray((begins[groups] >= cutoff) & (begins[groups] > begins.min()) & allowed)
+    starts = begins[groups]
+    later, tied = starts > cutoff, starts >= cutoff
+    # Rows at the cutoff go together, to whichever side keeps the split nearer to its size.
+    nearer = later.any() and later.sum() + tied.sum() > 2 * dev_size(len(times))
+    return np.asarray((later if nearer else tied) & allowed)
 
 
 def _stratified(classes: Ints, groups: Ints, allowed: Mask, seed: int) -> Mask:

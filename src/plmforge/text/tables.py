@@ -89,19 +89,16 @@ def _open_file(source: Source, known: Set[str]) -> Table:
     if magic == b"\xd0\xcf\x11\xe0":
         raise InputError(f"{source.name} is an old or encrypted Office file. Save it as xlsx.")
     opening = "".join(next(source.pieces(4096, by_line=False), "").split())
-    if source.suffix in (".parquet", ".xlsx") or "\0" in opening:
+    if source.suffix in (".parquet", ".xlsx"):
         raise InputError(f"{source.name} is damaged, or is not in a format that plmforge reads.")
-    if not source.encoding.lower().startswith("utf"):
+    if not source.encoding.lower().startswith(("utf", "ascii")):
         note(f"{source.name}: read as {source.encoding}. If that is wrong, save it as UTF-8.")
     if source.suffix in (".json", ".jsonl", ".ndjson") or opening.startswith(('{"', '[{"', '["')):
         return Table(source.name, partial(json_rows.read_json, source), "line")
     if opening:
         dialect = delimited.sniff(source, known)
-        # In a text file, a word between commas is more likely prose than a column's name.
-        has_header = dialect.names >= min(2, dialect.width) or (
-            dialect.names and dialect.regularity > 0.9
-        )
-        if source.suffix in (".csv", ".tsv", ".tab") or has_header:
+        named = source.suffix in (".csv", ".tsv", ".tab")
+        if named or dialect.is_table(text_file=source.suffix == ".txt"):
             return Table(source.name, delimited.read_delimited(source, dialect, known), "line")
     return Table(source.name, partial(plain.read_lines, source), "line")
 
@@ -119,9 +116,10 @@ def _arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Row]]:
 
 
 def _in_memory(data: Data) -> Records:
-    if hasattr(data, "to_dict") and hasattr(data, "iloc") and data.ndim == 2:
-        data = data.astype(object).where(data.notna(), None).to_dict("records")
-    elif hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
+    if hasattr(data, "iloc"):  # pandas, whose columns may mix types that Arrow would refuse.
+        data = data.astype(object).where(data.notna(), None)
+        data = data.to_dict("records") if data.ndim == 2 else data.tolist()
+    elif hasattr(data, "__arrow_c_stream__"):
         import pyarrow
 
         frame = pyarrow.table(data)

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from datetime import UTC
+from contextlib import suppress
+from datetime import UTC, datetime
 
 import numpy as np
 from dateutil import parser
@@ -10,14 +11,16 @@ from numpy.typing import NDArray
 
 from plmforge.support.errors import InputError
 
+NO_YEAR = datetime(4, 1, 1)
 NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
+MONTH_AND_YEAR = re.compile(r"(\d{1,2})[./-]((?:19|20)\d\d)")
 DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2\d{2,4}(?!\d)")
 
 
 def time_order(values: Sequence[str], column: str) -> NDArray[np.float64]:
     """A number for each value that rises with time."""
     distinct = dict.fromkeys(values)
-    if all(map(NUMBER.fullmatch, distinct)):
+    if all(map(NUMBER.fullmatch, distinct)) and not all(map(MONTH_AND_YEAR.fullmatch, distinct)):
         return np.array(values, dtype=np.float64)
     day_first = _is_day_first([m for v in distinct if (m := DAY_AND_MONTH.match(v))], column)
     seconds = {value: _seconds(value, day_first, column) for value in distinct}
@@ -37,10 +40,12 @@ def _is_day_first(dates: list[re.Match[str]], column: str) -> bool:
 
 
 def _seconds(value: str, day_first: bool, column: str) -> float:
-    try:
-        moment = parser.parse(value, dayfirst=day_first and bool(DAY_AND_MONTH.match(value)))
-        return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
-    except (ValueError, OverflowError):
-        raise InputError(
-            f"In {column!r}, {value[:40]!r} is not a date. Write it as 2024-01-31."
-        ) from None
+    text = MONTH_AND_YEAR.sub(r"\2-\1-1", value) if MONTH_AND_YEAR.fullmatch(value) else value
+    with suppress(ValueError, OverflowError):
+        day_first = day_first and bool(DAY_AND_MONTH.match(text))
+        moment = parser.parse(text, default=NO_YEAR, dayfirst=day_first)
+        if moment.year != NO_YEAR.year:
+            return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+    raise InputError(
+        f"In {column!r}, {value[:40]!r} is not a date with a clear year. Write it as 2024-01-31."
+    )

@@ -35,6 +35,8 @@ class Progress:
     best: int = 0
     stale: int = 0
     stopped: str | None = None
+    chosen: dict[str, float] = field(default_factory=dict)
+    """Settings that were chosen before the loop began, which a resumed run must still know."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,9 @@ class Loop:
         self.optimizer.restore(tensors)
         self._best = {k[5:]: t.clone() for k, t in tensors.items() if k.startswith("best.")}
         torch.set_rng_state(tensors["random.cpu"].clone())
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).set_rng_state(
-                tensors["random.device"], self.device
-            )
+        # A run that moved to another kind of device starts that device's generator afresh.
+        if self.device.type != "cpu" and (key := f"random.{self.device.type}") in tensors:
+            torch.get_device_module(self.device).set_rng_state(tensors[key].clone(), self.device)
         note(f"Resuming at step {self.progress.step:,} of {self.order.steps:,}.")
 
     def run(self) -> Outcome:
@@ -99,6 +100,9 @@ class Loop:
                     save_at = self._save()
                 if interrupted.is_set():
                     raise KeyboardInterrupt
+        if not state.stopped and state.step < self.order.steps:
+            state.stopped = "time"
+            note(f"The time allowed {state.step:,} of {self.order.steps:,} steps.")
         outputs = self._best.pop("outputs")
         return Outcome(self._best, outputs, state)
 
@@ -165,9 +169,8 @@ class Loop:
         tensors = self.optimizer.state() | {f"best.{k}": t for k, t in self._best.items()}
         tensors["random.cpu"] = torch.get_rng_state()
         if self.device.type != "cpu":
-            tensors["random.device"] = torch.get_device_module(self.device).get_rng_state(
-                self.device
-            )
+            generator = torch.get_device_module(self.device).get_rng_state(self.device)
+            tensors[f"random.{self.device.type}"] = generator
         self.store.save(tensors, asdict(self.progress))
         now, interval = time.monotonic(), self.settings.checkpoint_seconds
         # A large model is saved less often, so that saving takes a small share of the time.

@@ -25,7 +25,7 @@ USUAL_PENALTY = 0.1
 MIN_ROWS_TO_CHOOSE = 50
 ITERATIONS = 30
 CHUNK_TOKENS = 8192
-MAX_LOGITS = 2**25
+CHUNK_LOGITS = 2**22
 
 
 def spread_over_classes(classes: Ints, rows: Ints, seed: int) -> Ints:
@@ -93,19 +93,25 @@ def fit_probe(
     mean = features.mean(0)
     scale = (features - mean).square().sum(1).mean().sqrt().clamp(min=1e-3)
     inputs = functional.pad((features - mean) / scale, (0, 1), value=1.0)
-    offsets = start(features)
-    guess = guess or start
-    moved = guess.weight - start.weight
-    change = torch.column_stack([moved * scale, guess.bias - start.bias + moved @ mean])
+    origin, guessed = (
+        torch.column_stack([probe.weight * scale, probe(mean)]) for probe in (start, guess or start)
+    )
+    change = guessed - origin
     strength = penalty / weights.sum()
 
+    chunk_rows = 1 + CHUNK_LOGITS // len(task.counts)
+    chunks = list(zip(*(t.split(chunk_rows) for t in (inputs, targets, shares)), strict=True))
+
     def loss() -> Tensor:
-        log_scores = torch.addmm(offsets, inputs, change.T).log_softmax(1)
-        errors = log_scores.exp()
-        errors[torch.arange(len(targets)), targets] -= 1
-        change.grad = (errors.mul_(shares[:, None]).T @ inputs + strength * change) * trained
-        fit = functional.nll_loss(log_scores, targets, reduction="none") @ shares
-        return fit.add(change.square().sum(), alpha=strength / 2)
+        total, grad = change.square().sum().mul(strength / 2), strength * change
+        for x, true, share in chunks:
+            log_scores = (x @ (origin + change).T).log_softmax(1)
+            total += functional.nll_loss(log_scores, true, reduction="none") @ share
+            errors = log_scores.exp_()
+            errors[torch.arange(len(true)), true] -= 1
+            grad += errors.mul_(share[:, None]).T @ x
+        change.grad = grad * trained
+        return total
 
     torch.optim.LBFGS(
         [change], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
@@ -122,23 +128,24 @@ def warm_start(
     deadline: float,
     centres: Tensor | None,
     penalty: float | None,
-) -> tuple[Score, Tensor]:
-    """Fit and install the output layer. Returns its dev score and logits."""
+) -> float:
+    """Fit and install the output layer, and return the penalty that it was fitted with."""
     if penalty is None and len(dev) < MIN_ROWS_TO_CHOOSE:
         penalty = USUAL_PENALTY
-    rows = rows[: max(np.count_nonzero(task.counts), MAX_LOGITS // len(task.counts))]
     features = read_features(task, rows, deadline)
     classes = task.classes[rows[: len(features)]]
-    best: tuple[Probe, Score] | None = None
+    best: tuple[Probe, Score, float] | None = None
     for tried in (penalty,) if penalty else PENALTIES:
         probe = fit_probe(task, features, classes, tried, best[0] if best else None, centres)
         score = task.score(probe(dev_features), dev)
         if best and score.loss >= best[1].loss:
             break
-        best = probe, score
+        best = probe, score, tried
+        if time.monotonic() > deadline and tried <= USUAL_PENALTY:
+            break
     assert best
     best[0].install(task)
-    return best[1], best[0](dev_features)
+    return best[2]
 
 
 def class_centres(task: Classification, rows: Ints, earlier: Tensor | None) -> Tensor | None:

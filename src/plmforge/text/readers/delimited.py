@@ -1,7 +1,8 @@
 """CSV and TSV, with any usual separator, quoted or not."""
 
 import csv
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,7 +11,9 @@ from plmforge.text.readers import grid
 from plmforge.text.readers.source import MAX_FIELD_CHARACTERS, Records, Row, Source
 
 SEPARATORS = ",\t;|"
-SAMPLE_LINE_CHARACTERS = 20_000
+SAMPLE_CHARACTERS = 2**20
+# In a CSV, a few lines of quoted prose easily hold the right number of commas. Many do not.
+MOST_LINES_BY_CHANCE = 3
 
 
 @dataclass(frozen=True)
@@ -18,29 +21,58 @@ class Dialect:
     separator: str
     header_line: int
     """Lines above the header."""
+    above: Sequence[grid.Cells]
+    header: grid.Cells
     names: int
     """How many of the header's cells are likely column names."""
-    width: int
     regularity: float
+    """The share of rows that are as wide as the header."""
+
+    @property
+    def width(self) -> int:
+        return len(self.header)
+
+    def is_table(self, *, text_file: bool) -> bool:
+        """For a file whose name does not say. In prose, a word can be spelt like a column."""
+        if self.width == 1:
+            return bool(self.names) and not self.header_line and not text_file
+        terse = all(len(name.split()) <= 3 for name in self.header)
+        tabbed = self.separator == "\t" and self.regularity > 0.9
+        return tabbed or (terse and (self.names > 1 or (self.names == 1 and self.regularity > 0.4)))
 
 
 def sniff(source: Source, known: Set[str]) -> Dialect:
     """The separator under which the first lines look most like a table."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
-    lines = [line[:SAMPLE_LINE_CHARACTERS] for line in islice(source.lines(), grid.SAMPLE_ROWS)]
+    lines, size = [], 0
+    for line in islice(source.lines(), grid.SAMPLE_ROWS):
+        lines.append(line)
+        if (size := size + len(line)) > SAMPLE_CHARACTERS:
+            break
     dialects = []
     for separator in SEPARATORS:
-        sample = list(_parse(lines, separator, quoted=True, strict=False))
-        index = grid.find_header([cells for _, cells in sample], known)
+        starts, sample = [], []
+        with suppress(_BadRow):  # The full reading reports it, with the right separator.
+            for start, cells in _parse(lines, separator, quoted=True, strict=False):
+                starts.append(start)
+                sample.append(cells)
+        index = grid.find_header(sample, known)
         if index is not None:
-            line, header = sample[index]
-            width = len(grid.trimmed(header))
-            full = [cells for _, cells in sample if grid.trimmed(cells)]
+            header, full = sample[index], [cells for cells in sample if grid.trimmed(cells)]
             regularity = sum(len(cells) == len(header) for cells in full) / len(full)
-            names = len(set(grid.known_names(header, known)))
-            dialects.append(Dialect(separator, line - 1, names, width, regularity))
+            names = len(grid.header_names(sample, index, known))
+            dialects.append(
+                Dialect(
+                    separator,
+                    starts[index] - 1,
+                    sample[:index],
+                    grid.trimmed(header),
+                    names,
+                    regularity,
+                )
+            )
     if not dialects:
-        raise InputError(f"{source.name} has no rows.")
+        raise InputError(f"{source.name} has no rows, or its first is over the size limit.")
     return max(dialects, key=lambda d: (d.names, d.width > 1, d.width > 1 and d.regularity))
 
 
@@ -67,6 +99,7 @@ def read_delimited(source: Source, dialect: Dialect, known: Set[str]) -> Records
             place = f"{source.name}, line {dialect.header_line + error.line}"
             raise InputError(f"{place}: {error}") from None
 
+    grid.note_title(source.name, dialect.above)
     quoted = _is_quoted(dialect, rows(quoted=True), rows(quoted=False))
 
     def start() -> Iterator[tuple[int, Row]]:
@@ -82,26 +115,31 @@ def _is_quoted(
     as_plain: Iterator[tuple[int, list[str]]],
 ) -> bool:
     """Whether `"` wraps fields, or is an ordinary character. One rule holds for a whole file."""
-    plain_rows, has_quotes = 0, False
+    rows = short = with_quotes = 0
     try:
         for _, cells in as_plain:
             opens = any(cell.lstrip().startswith('"') for cell in cells)
-            if grid.trimmed(cells):
-                if len(cells) < dialect.width or (opens and not plain_rows):
-                    return True
-                plain_rows += 1
-                has_quotes |= opens
+            if opens and not rows:
+                return True
+            rows += 1
+            short += bool(grid.trimmed(cells)) and len(cells) < dialect.width
+            with_quotes += opens
     except InputError:
         return True
-    if not has_quotes:
+    if not with_quotes or short > 1 + rows // 5:
         return True
-    # Each line is a full row without quoting. Two stray quotes in a TSV must not merge the rows
-    # between them; but in a CSV, a line of quoted prose easily holds the right number of commas.
+    # The file also reads as plain lines. That is right if quoting fails, or merges whole rows.
     try:
-        quoted_rows = sum(bool(grid.trimmed(cells)) for _, cells in as_quoted)
+        return not any(_merges_rows(dialect, cells) for _, cells in as_quoted)
     except InputError:
         return False
-    return quoted_rows == plain_rows or dialect.separator != "\t"
+
+
+def _merges_rows(dialect: Dialect, cells: list[str]) -> bool:
+    lines = [line for line in dialect.separator.join(cells).split("\n") if line.strip()]
+    by_chance = 1 if dialect.separator == "\t" else MOST_LINES_BY_CHANCE
+    full = sum(line.count(dialect.separator) >= dialect.width - 1 for line in lines)
+    return dialect.width > 1 and full > by_chance and full >= 0.9 * len(lines)
 
 
 class _BadRow(Exception):

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from statistics import median_high
 from typing import Any
 
-from plmforge.support.errors import InputError
+from plmforge.support.console import note
+from plmforge.support.errors import InputError, listing
 from plmforge.text.columns import name_key
 from plmforge.text.readers.source import MAX_COLUMNS, Row
 
@@ -25,11 +26,6 @@ def trimmed(cells: Cells) -> Cells:
     return cells[:end]
 
 
-def known_names(cells: Cells, known: Set[str]) -> list[str]:
-    keys = (name_key(cell[:200]) for cell in cells[:MAX_COLUMNS] if isinstance(cell, str))
-    return [key for key in keys if key in known]
-
-
 def find_header(sample: Sequence[Cells], known: Set[str]) -> int | None:
     """The header's place among the first rows, below any title. `known` are likely names."""
     filled = [sum(not is_blank(cell) for cell in cells) for cells in sample]
@@ -38,32 +34,64 @@ def find_header(sample: Sequence[Cells], known: Set[str]) -> int | None:
     usual = median_high(count for count in filled if count)
     wide_enough = min(usual, max(2, usual - 1))
     first = next(index for index, count in enumerate(filled) if count >= wide_enough)
-    names = [known_names(cells, known) for cells in sample[:MAX_ROWS_ABOVE_HEADER]]
-    best = max(range(len(names)), key=lambda index: len(set(names[index])))
+    names = [
+        header_names(sample, index, known) for index in range(len(sample))[:MAX_ROWS_ABOVE_HEADER]
+    ]
+    best = max(range(len(names)), key=lambda index: len(names[index]))
     if not names[best] or best == first:
         return first
+    first_is_named = first < len(names) and bool(names[first])
     if best < first:
-        return best if filled[best] > 1 or first >= len(names) or not names[first] else first
-    # A title can be as wide as the table. But a label can be spelt like a column's name, so
-    # skipping a full row takes more evidence than one such cell.
-    sure = len(set(names[best])) > 1 or not filled[best - 1]
-    return best if sure or (names[best] == ["text"] and not names[first]) else first
+        return first if filled[best] == 1 and first_is_named else best
+    # A title can be as wide as the table. But a value can be spelt like a column's name, so one
+    # such cell counts only near the top.
+    near = (
+        best - first <= 4 and not first_is_named and (filled[best] > 1 or names[best] == {"text"})
+    )
+    return best if near or len(names[best]) > 1 else first
+
+
+def header_names(sample: Sequence[Cells], index: int, known: Set[str]) -> set[str]:
+    """The likely column names in a row. A cell that recurs in its column is a value."""
+    row = sample[index]
+    return {
+        key
+        for column, cell in enumerate(row[:MAX_COLUMNS])
+        if isinstance(cell, str)
+        and (key := name_key(cell[:200])) in known
+        and not any(other != row and other[column : column + 1] == [cell] for other in sample)
+    }
 
 
 def records(
     rows: Iterable[tuple[int, Cells]], header: Cells, source: str, known: Set[str]
 ) -> Iterator[tuple[int, Row]]:
-    """Name the cells of the rows below the header. Blank rows and repeated headers are dropped."""
+    """Name the cells of the rows below the header.
+
+    Blank rows and repeated headers are dropped. But in one column, a blank row before the last
+    text is an empty text.
+    """
     header = trimmed(header)
     names = _column_names(header, source, known)
+    blanks: range | None = None
     for number, cells in rows:
         used = trimmed(cells)
-        lone_empty_text = len(header) == 1 and len(cells) == 1 and cells[0] is not None
-        if (used or lone_empty_text) and (used != header or len(header) == 1):
+        if not used:
+            blanks = range(blanks.start if blanks else number, number + 1)
+        elif len(header) == 1 or used != header:
+            if len(header) == 1:
+                yield from ((blank, {names[0]: ""}) for blank in blanks or ())
+            blanks = None
             row = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
             for index in range(len(names), len(used)):
                 row[f"column {index + 1}"] = used[index]
             yield number, row
+
+
+def note_title(source: str, above: Sequence[Cells]) -> None:
+    if titles := [cells for cells in above if trimmed(cells)]:
+        opening = listing([cell for cell in titles[0] if not is_blank(cell)][:1])
+        note(f"{source}: skipped what stands above the header: {len(titles)} rows, from {opening}.")
 
 
 def _column_names(header: Cells, source: str, known: Set[str]) -> list[str]:

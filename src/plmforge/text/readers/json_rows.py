@@ -34,6 +34,12 @@ def _held_rows(value: Any) -> list[Row]:
     """The rows of a file that is one object: `{"data": [rows]}`, or one list for each column."""
     if not isinstance(value, dict):
         return []
+    if {"columns", "data"} <= value.keys():  # This and the next are layouts of pandas.
+        return [
+            dict(zip(map(str, value["columns"]), cells, strict=True)) for cells in value["data"]
+        ]
+    if all(key.isdigit() and isinstance(row, dict) for key, row in value.items()):
+        return list(value.values())
     columns = [list(v.values()) if isinstance(v, dict) else v for v in value.values()]
     lists = [v for v in value.values() if isinstance(v, list) and v]
     tables = [v for v in lists if all(isinstance(row, dict) for row in v)]

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from plmforge.support.errors import InputError, reading
+from plmforge.support.atomic import SCRATCH_SUFFIX
+from plmforge.support.errors import InputError, listing, reading
 from plmforge.text.readers.source import MAX_FIELD_CHARACTERS, Row, Source
 
 FASTTEXT_LABEL = re.compile(r"(?:^|\s)__label__(\S+)")
 SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
+HELD_OUT_NAMES = {"test", "testing", "dev", "val", "valid", "validation"}
 
 
 def read_lines(source: Source) -> Iterator[tuple[int, Row]]:
@@ -25,10 +27,23 @@ def read_lines(source: Source) -> Iterator[tuple[int, Row]]:
                 yield number, {"text": text}
 
 
+def _is_ours(entry: Path) -> bool:
+    """An `--out` inside the data's folder is not a class."""
+    return entry.name.endswith(SCRATCH_SUFFIX) or (entry / "model.safetensors").exists()
+
+
 def read_folder(folder: Path) -> Iterator[tuple[int, Row]]:
     """Each file is a text, and the subfolder that holds it is its label."""
+    entries = [entry for entry in sorted(folder.iterdir()) if not _is_ours(entry)]
+    names = [entry.name for entry in entries if entry.is_dir()]
+    if {"train", "training"} & set(map(str.lower, names)) and any(
+        name.lower() in HELD_OUT_NAMES for name in names
+    ):
+        raise InputError(
+            f"{folder} holds the splits {listing(names)}, not classes. Name one of them."
+        )
     number = 0
-    for path in sorted(folder.rglob("*")):
+    for path in (file for entry in entries for file in sorted(entry.rglob("*")) or [entry]):
         parts = path.relative_to(folder).parts
         if not path.is_file() or any(p[0] == "." or p.lower() in SYSTEM_FILES for p in parts):
             continue

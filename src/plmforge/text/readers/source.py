@@ -20,8 +20,8 @@ MAX_COLUMNS = 20_000
 BLOCK_BYTES = 1 << 20
 # Unicode, and what Windows saves in the main regions.
 ENCODINGS = (
-    "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 "
-    "cp1256 cp874 cp932 cp949 gb18030 big5"
+    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1250 cp1251 cp1252 cp1253 "
+    "cp1254 cp1255 cp1256 cp874 cp932 cp949 gb18030 big5"
 ).split()
 
 Row = dict[str, Any]
@@ -54,6 +54,7 @@ class Source:
             while len(block) == BLOCK_BYTES and block.isascii() and b"\0" not in block:
                 block = file.read(BLOCK_BYTES)
             block += file.read(BLOCK_BYTES)
+        block = block.replace(b"\x1b", b" ")  # Colour codes in logs would pass for binary data.
         found = chardet.detect(block, max_bytes=2 * BLOCK_BYTES, include_encodings=ENCODINGS)
         if found["encoding"] is None:
             raise self._not_text()

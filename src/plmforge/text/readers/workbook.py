@@ -21,7 +21,10 @@ MAX_UNPACKED_BYTES = 2 << 30
 @contextmanager
 def _open(source: Source) -> Iterator[Any]:
     with source.open() as file:
-        if sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED_BYTES:
+        archive = zipfile.ZipFile(file)
+        if not any(name.startswith("xl/") for name in archive.namelist()):
+            raise InputError(f"{source.name} is a zip archive, but not xlsx. Unpack or convert it.")
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise InputError(f"{source.name} unpacks past the limit of 2 GB. Save it as CSV.")
         # openpyxl warns about styles and extensions, which do not bear on cell values.
         with warnings.catch_warnings(action="ignore"):
@@ -44,13 +47,15 @@ def read_workbook(source: Source, known: Set[str]) -> Records:
             sample = [cells for _, cells in islice(_rows(sheet), grid.SAMPLE_ROWS)]
             index = grid.find_header(sample, known)
             if index is not None and sheet.sheet_state == "visible":
-                headers[sheet.title] = index, sample[index]
+                headers[sheet.title] = sample, index
     if not headers:
         raise InputError(f"{source.name} has no rows.")
-    title = max(headers, key=lambda name: len(grid.known_names(headers[name][1], known)))
+    title = max(headers, key=lambda name: len(grid.header_names(*headers[name], known)))
     if others := [name for name in headers if name != title]:
         note(f"{source.name}: read the sheet {title!r}, and not {listing(others)}.")
-    index, header = headers[title]
+    sample, index = headers[title]
+    header = sample[index]
+    grid.note_title(source.name, sample[:index])
 
     def start() -> Iterator[tuple[int, Row]]:
         with _open(source) as workbook:
