@@ -81,7 +81,9 @@ def save_reference(folder, family, kind="AutoModel", noise=0.2, shard_size="1GB"
 def reference_inputs(model, texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     sides = [list(side) for side in zip(*texts, strict=True)]
-    return tokenizer(*sides, padding=True, return_tensors="pt")
+    # ALBERT's tokenizer class leaves out the segment ids that the model was trained with.
+    segments = transformers.AutoConfig.from_pretrained(model).model_type == "albert" or None
+    return tokenizer(*sides, padding=True, return_tensors="pt", return_token_type_ids=segments)
 
 
 def assert_states_match(model, reference, texts):

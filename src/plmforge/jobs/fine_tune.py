@@ -33,9 +33,10 @@ from plmforge.training.strategy import Accumulate
 # A head that fine-tuning follows needs only a sample of the rows.
 WARM_ROWS, WARM_ROWS_PER_CLASS = 1000, 150
 MAX_WARM_ROWS = 100_000
-WARM_SHARE_OF_TIME = 0.7
+WARM_SHARE_OF_TIME = 0.8
 CENTRE_ROWS_PER_CLASS = 4
-SECONDS_TO_SAVE = 1.5
+SECONDS_TO_SAVE, SECONDS_TO_HASH_A_ROW = 1.5, 5e-6
+FEWEST_STEPS = 100
 # A run may resume on another machine, or save at another pace.
 FREE_SETTINGS = {"pass_tokens", "checkpoint_seconds"}
 
@@ -123,22 +124,30 @@ class FineTune:
         task, settings, dev = self.task, self.settings, self.splits.dev
         began = time.monotonic()
         dev_features = warm_start.read_features(task, dev)
-        seconds_per_token = (time.monotonic() - began) / self.dev_tokens
-        # After the loop come one more score, the class centres and the save.
-        closing_tokens = self.dev_tokens + task.sizes[self._centre_rows()].sum()
-        deadline -= seconds_per_token * closing_tokens + SECONDS_TO_SAVE
+        score_seconds = time.monotonic() - began
+        seconds_per_token = score_seconds / self.dev_tokens
+        centre_tokens = task.sizes[self._centre_rows()].sum()
+        deadline -= seconds_per_token * centre_tokens + SECONDS_TO_SAVE
+        deadline -= SECONDS_TO_HASH_A_ROW * len(task.sizes)
+        rows = self.spread[: max(WARM_ROWS, WARM_ROWS_PER_CLASS * len(task.counts))][:MAX_WARM_ROWS]
+        # A few steps only unsettle a fitted head. Without time for more, the head gets it all.
+        least = min(self.tokens, FEWEST_STEPS * settings.batch_size * float(task.sizes.mean()))
+        needed = seconds_per_token * (3 * least + self.dev_tokens)
+        spare = deadline - time.monotonic() - needed
+        fine_tunes = settings.epochs > 0 and (spare > needed or not settings.warm_start)
         if settings.warm_start:
-            enough = max(WARM_ROWS, WARM_ROWS_PER_CLASS * len(task.counts))
-            rows = (self.spread[:enough] if settings.epochs else self.spread)[:MAX_WARM_ROWS]
-            share = WARM_SHARE_OF_TIME if settings.epochs else 0.9
-            limit = began + share * (deadline - began)
+            rows = rows if fine_tunes else self.spread[:MAX_WARM_ROWS]
+            limit = time.monotonic() + WARM_SHARE_OF_TIME * (
+                spare if fine_tunes else spare + needed
+            )
             loop.progress.chosen["head_penalty"] = warm_start.warm_start(
                 task, rows, dev, dev_features, limit, self.centres, settings.head_penalty
             )
         logits = warm_start.Probe.of(task)(dev_features)
         score = task.score(logits, dev)
         note(f"With the encoder frozen: {score.metric:.2%} on dev, loss {score.loss:.3f}.")
-        loop.start(score, logits, deadline - time.monotonic() if math.isfinite(deadline) else None)
+        allowance = deadline - time.monotonic() - score_seconds if fine_tunes else 0.0
+        loop.start(score, logits, allowance if math.isfinite(allowance) else None, score_seconds)
 
     def _centre_rows(self) -> np.ndarray:
         return self.spread[: CENTRE_ROWS_PER_CLASS * np.count_nonzero(self.task.counts)]

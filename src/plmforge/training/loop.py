@@ -19,6 +19,8 @@ from plmforge.training.schedule import Order, learning_rate
 from plmforge.training.settings import LoopSettings
 from plmforge.training.strategy import Strategy
 
+SCORING_SHARE = 0.1
+
 Validate = Callable[[], tuple[Score, Tensor]]
 """Scores the network on the dev split. The tensor, its outputs, is kept with the best weights."""
 
@@ -30,6 +32,7 @@ class Progress:
     allowance: float | None = None
     """Seconds that the loop may take in all."""
     step_seconds: float = 0.0
+    evaluations: int = 1
     history: list[dict[str, float]] = field(default_factory=list)
     """Each score on the dev split, from that of the starting weights on."""
     best: int = 0
@@ -64,10 +67,14 @@ class Loop:
         self.progress = Progress()
         self._best: dict[str, Tensor] = {}
 
-    def start(self, score: Score, outputs: Tensor, allowance: float | None) -> None:
+    def start(
+        self, score: Score, outputs: Tensor, allowance: float | None, score_seconds: float
+    ) -> None:
         """Begin a new run. The starting weights are kept unless training beats their score."""
         torch.manual_seed(self.settings.seed)
         self.progress.allowance = allowance
+        affordable = math.inf if allowance is None else SCORING_SHARE * allowance / score_seconds
+        self.progress.evaluations = int(max(1, min(self.settings.evaluations, affordable)))
         self._record(score, outputs)
 
     def resume(self) -> None:
@@ -93,7 +100,7 @@ class Loop:
                 # The clock is read only here, so the last step is always followed by a score.
                 state.seconds, state.step_seconds = now - began, now - step_began
                 done = min(1.0, self._done())
-                if not state.stopped and done >= len(state.history) / self.settings.evaluations:
+                if not state.stopped and done >= len(state.history) / state.evaluations:
                     self._evaluate()
                 show(done)
                 if interrupted.is_set() or now >= save_at:
