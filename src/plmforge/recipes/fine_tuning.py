@@ -88,4 +88,4 @@ def _learning_rate(encoder: TransformerConfig, batch_size: int) -> float:
     depth = len(encoder.order)
     size = (384 / max(encoder.width, 256)) ** 1.5 * math.sqrt(6 / max(depth, 4))
     sharing = 0.5 if len(encoder.layers) < depth else 1
-    return float(f"{2e-4 * size * sharing * math.sqrt(min(batch_size, 64) / 32):.1e}")
+    return float(f"{1.4e-4 * size * sharing * math.sqrt(min(batch_size, 16) / 16):.1e}")
