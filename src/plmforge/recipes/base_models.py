@@ -34,10 +34,13 @@ def choose_base_model(texts: Sequence[Text]) -> tuple[str, str]:
     if english.unknown > HARMLESS_UNKNOWN:
         return MULTILINGUAL, f"an English vocabulary cannot read {english.unknown:.0%} of the text"
     # Technical English splits finely too, but more finely still in the multilingual vocabulary.
-    splits_finely = english.tokens > PLAIN_ENGLISH_TOKENS_PER_WORD * english.words
-    if splits_finely and (tokens := fit(MULTILINGUAL).tokens) < english.tokens:
-        saving = 1 - tokens / english.tokens
-        return MULTILINGUAL, f"it reads the text in {saving:.0%} fewer tokens than an English one"
+    if english.tokens > PLAIN_ENGLISH_TOKENS_PER_WORD * english.words:
+        try:
+            saving = 1 - fit(MULTILINGUAL).tokens / english.tokens
+        except InputError as error:
+            raise InputError(f"{error} Or skip the comparison with --model {ENGLISH}.") from None
+        if saving > 0:
+            return MULTILINGUAL, f"it needs {saving:.0%} fewer tokens than an English vocabulary"
     return ENGLISH, "its English vocabulary fits the text"
 
 

@@ -106,6 +106,7 @@ class Loop:
                 if interrupted.is_set() or now >= save_at:
                     save_at = self._save()
                 if interrupted.is_set():
+                    note(f"Saved step {state.step:,}. Repeat the command to resume.")
                     raise KeyboardInterrupt
         if not state.stopped and state.step < self.order.steps:
             state.stopped = "time"

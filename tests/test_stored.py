@@ -1,0 +1,25 @@
+"""Folders saved by each format version keep opening. Never regenerate them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import plmforge
+from plmforge.checkpoints.model import FORMAT_VERSION
+from plmforge.checkpoints.seen_rows import was_trained_on
+from tests.helpers import make_rows
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_model_predicts_as_it_did_and_trains_on(version):
+    folder = STORED / f"version-{version}"
+    model = plmforge.load(folder, precision="fp32")
+    for text, expected in json.loads(folder.with_suffix(".json").read_text()).items():
+        assert model.predict(text) == [pytest.approx(expected, abs=1e-4)]
+    texts = [(row["text"],) for row in make_rows(300)]
+    assert was_trained_on(model.checkpoint, texts).sum() == model.report["rows"]["train"]
+    more = plmforge.train(make_rows(30, ("music",)), model=folder, out="more")
+    assert more.labels == [*model.labels, "music"]
