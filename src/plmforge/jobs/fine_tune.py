@@ -68,7 +68,9 @@ class FineTune:
         if settings.dropout is not None:
             config = config.but(encoder=config.encoder.with_dropout(settings.dropout))
         network = Network.of(config, start.weights, hardware.device)
-        base.weights, start.weights = {}, {}  # The network has its own copy.
+        for checkpoint in base, start:
+            # The network has its own copy. One tensor left here would keep the whole file mapped.
+            checkpoint.weights, checkpoint.spare = {}, {}
         self.task = Classification(
             network,
             texts,

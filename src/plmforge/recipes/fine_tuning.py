@@ -67,7 +67,8 @@ def with_defaults(
         lr=choose("lr", _learning_rate(encoder, batch_size)),
         evaluations=choose("evaluations", evaluations),
         metric=choose("metric", "macro_f1" if is_skewed(counts) else "accuracy"),
-        pass_tokens=choose("pass_tokens", pass_tokens),
+        # A wider model keeps more for each token, and fills its matrix products with fewer.
+        pass_tokens=choose("pass_tokens", pass_tokens // min(4, max(1, encoder.width // 384))),
     )
 
 

@@ -168,7 +168,9 @@ class Loop:
         if best is None or keep_last or score.beats(Score(best["metric"], best["loss"])):
             state.best = len(state.history)
             for name, tensor in {**self.optimizer.weights(), "outputs": outputs}.items():
-                self._best[name] = tensor.detach().to("cpu", copy=True)
+                if name not in self._best:
+                    self._best[name] = torch.empty_like(tensor, device="cpu")
+                self._best[name].copy_(tensor)
         state.history.append({"step": state.step, **asdict(score)})
 
     def _save(self) -> float:

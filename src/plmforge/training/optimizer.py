@@ -7,6 +7,7 @@ the embedding rows that the step used.
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,8 +41,8 @@ class AdamW:
             name: _Slot(
                 weight,
                 weight.data,
-                torch.zeros_like(weight),
-                torch.zeros_like(weight),
+                _zeros_like(weight),
+                _zeros_like(weight),
                 decays=weight.ndim > 1 and id(weight) not in tables,
             )
             for name, weight in network.named_parameters()
@@ -137,6 +138,13 @@ class AdamW:
             maximize=False,
             grad_scale=scale,
         )
+
+
+def _zeros_like(weight: Tensor) -> Tensor:
+    if weight.is_cpu:
+        # NumPy's zeros take no memory until written, and most embedding rows never are.
+        return torch.from_numpy(np.zeros(weight.shape, np.float32))
+    return torch.zeros_like(weight)
 
 
 def _squared_norm(grad: Tensor) -> Tensor:
