@@ -87,6 +87,8 @@ def _few_shot(harness: Harness, data: Path) -> list[list[str]]:
 
     folders = [prepare(data, "banking77", harness.work, shots=SHOTS, seed=s) for s in range(SEEDS)]
     lr = max(SETFIT_RATES, key=lambda lr: setfit(folders[0], 0, lr)["dev_accuracy"])
+    if setfit(folders[0], 0, lr)["seconds"] > LONG_RUN_SECONDS:
+        folders = folders[:1]
     peer, ours, frozen = [], [], []
     for seed, folder in enumerate(folders):
         peer.append(setfit(folder, seed, lr))

@@ -12,7 +12,7 @@ from plmforge.checkpoints.model import Checkpoint, ClassificationConfig
 from plmforge.nn.config import Pooling
 from plmforge.nn.network import Network
 from plmforge.support.errors import InputError, unknown
-from plmforge.support.hardware import Hardware, release_freed_memory
+from plmforge.support.hardware import Hardware
 from plmforge.tasks.batches import by_length, pooled_vectors
 from plmforge.tasks.calibration import probabilities
 from plmforge.tasks.classification import Prediction, decide
@@ -102,8 +102,6 @@ class Model:
 
     def _pool(self, texts: Sequence[Text], pooling: Pooling | None) -> torch.Tensor:
         windows = self.checkpoint.tokenize(texts)
-        if len(windows.ids) > 8 * self._pass_tokens:
-            release_freed_memory()
         rows = np.arange(len(texts))
         return pooled_vectors(self.network, windows, rows, self._pass_tokens, pooling)
 

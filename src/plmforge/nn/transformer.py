@@ -31,8 +31,9 @@ class Transformer(nn.Module):
         deepest = max(depths)
         read = slice(layout.total) if tokens is None else tokens
         x = self.embedding(ids, layout).to(next(self.layers.parameters()).dtype)
-        if uses_onednn(x):
-            # oneDNN compiles kernels for each row count. A few counts keep them in its cache.
+        # oneDNN compiles and keeps kernels for each row count, so a few counts are best. GELU uses
+        # it on every CPU, and over a long stream of predictions its kernels would fill memory.
+        if uses_onednn(x) or (x.is_cpu and not x.requires_grad and layout.total > 512):
             step = max(16, 1 << max(0, layout.total.bit_length() - 6))
             layout = replace(layout, filler=-layout.total % step)
             x = functional.pad(x, (0, 0, 0, layout.filler))

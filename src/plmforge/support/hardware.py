@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 from dataclasses import dataclass
-from functools import cache
 
 import joblib
 import torch
@@ -64,20 +63,10 @@ def _find_device(name: str) -> torch.device:
     return torch.device(present[0] if name == "auto" else name)
 
 
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
 def _keep_freed_memory() -> None:
     """Stop glibc from returning each step's buffers to the kernel and faulting them in again."""
-    if libc := _glibc():
+    if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, (2 << 30) - 1)
-
-
-def release_freed_memory() -> None:
-    """Over a long stream, gaps in the heap would otherwise add up."""
-    if libc := _glibc():
-        libc.malloc_trim(0)
