@@ -258,3 +258,11 @@ def test_durations(text, seconds):
 def test_unclear_durations_are_refused(text):
     with pytest.raises(InputError, match="--time"):
         parse_duration(text)
+
+
+def test_a_few_lucky_rows_do_not_choose_the_weights():
+    best = Score(0.935, loss=0.24, noise=0.004)
+    assert Score(0.932, loss=0.21, noise=0.004).beats(best)
+    assert not Score(0.938, loss=0.27, noise=0.004).beats(best)
+    assert not Score(0.920, loss=0.21, noise=0.004).beats(best)
+    assert Score(0.950, loss=0.27, noise=0.004).beats(best)

@@ -80,8 +80,10 @@ class Classification:
     def score(self, logits: Tensor, rows: Ints) -> Score:
         """The loss is taken after calibration, so that mere confidence does not count."""
         true = self.classes[rows]
-        metric = score(self.metric, true, logits.argmax(1).cpu().numpy())
-        return Score(metric, fit_temperature(logits, true)[1])
+        predicted = logits.argmax(1).cpu().numpy()
+        # Two checkpoints share most mistakes, so they differ by about half a standard error.
+        noise = float((predicted == true).std() / len(rows) ** 0.5 / 2)
+        return Score(score(self.metric, true, predicted), fit_temperature(logits, true)[1], noise)
 
     @torch.no_grad()
     def validate(self, rows: Ints) -> tuple[Score, Tensor]:

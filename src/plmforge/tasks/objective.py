@@ -30,10 +30,14 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Score:
-    """A result on the dev split. The higher metric wins, and the lower loss breaks a tie."""
+    """A result on the dev split. The higher metric wins, and the lower loss breaks a near tie."""
 
     metric: float
     loss: float
+    noise: float = 0.0
+    """A difference in the metric that a few lucky rows could explain."""
 
     def beats(self, other: "Score") -> bool:
-        return (self.metric, -self.loss) > (other.metric, -other.loss)
+        if abs(self.metric - other.metric) <= self.noise:
+            return self.loss < other.loss
+        return self.metric > other.metric
