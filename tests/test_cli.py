@@ -19,7 +19,8 @@ def invoke(*arguments):
 
 
 @pytest.mark.parametrize(
-    "verb", ["train", "evaluate", "predict", "embed", "export", "demo", "pretrain", "vocab"]
+    "verb",
+    ["train", "evaluate", "predict", "embed", "export", "demo", "pretrain", "vocab", "compress"],
 )
 def test_python_has_the_same_options(verb):
     command, function = (inspect.signature(getattr(m, verb)).parameters for m in (main, plmforge))
@@ -73,7 +74,7 @@ def test_systems():
     assert len(levels) == len(systems)
     assert levels["roberta"] == ["loads", "trains"]
     assert (levels["minilm"], levels["unigram"], levels["biobert"]) == (
-        ["loads"],
+        ["loads", "trains"],
         ["trains"],
         ["corpus"],
     )

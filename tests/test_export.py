@@ -75,7 +75,7 @@ def test_a_cased_pair_model_keeps_its_ids_and_segments(base):
     plmforge.export("model", out="exported")
     pair = ("Paris was good", "paris Paris")
     theirs = transformers.AutoTokenizer.from_pretrained("exported")(*pair)
-    ours = model.checkpoint.tokenize([pair])
+    ours = model.bundle.described.tokenize([pair])
     assert theirs["input_ids"] == ours.ids.tolist()
     assert theirs["token_type_ids"] == ours.segments.tolist() == [0] * 5 + [1] * 3
     assert ours.ids[1] != ours.ids[5]

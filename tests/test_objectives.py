@@ -342,7 +342,8 @@ def test_other_kernels_give_the_same_step(corpus, base, monkeypatch, recipe, pat
             kernels, "fp32_needs_onednn", lambda on=changed: on and path == "onednn"
         )
         run = set_run(corpus, base, recipe)
-        run.trainee.compute_in(torch.bfloat16 if changed and path == "bf16" else torch.float32)
+        for network in filter(None, (run.trainee.network, run.trainee.generator)):
+            network.compute_in(torch.bfloat16 if changed and path == "bf16" else torch.float32)
         loss = Accumulate(run.trainee, 150)(*run.stream.lesson(0, 0))["loss"]
         results.append(
             (loss.item(), torch.cat([w.grad.flatten() for w in run.trainee.parameters()]))

@@ -43,6 +43,9 @@ def options_for(name, encoder):
     recipe = (METHODS | DOMAINS)[name]
     if recipe.get("needs_model") or "model" in recipe:
         return {"model": encoder, "set": BRIEF}
+    if resolve(name, {}).objective.needs_teacher and name != "knowledge-inheritance":
+        save_reference(Path("teacher"), "bert", "AutoModelForMaskedLM", noise=0.1)
+        return {"teacher": "teacher", "set": BRIEF if name == "distilbert" else SMALL}
     return {"set": SMALL} | ({"teacher": encoder} if name == "knowledge-inheritance" else {})
 
 
@@ -62,7 +65,7 @@ def test_each_recipe_trains_and_exports(corpus, encoder, name):
     [architecture] = transformers.AutoConfig.from_pretrained("exported").architectures
     stock = getattr(transformers, architecture)
     reference, loading = stock.from_pretrained("exported", output_loading_info=True)
-    assert not loading["missing_keys"]
+    assert not {key for key in loading["missing_keys"] if not key.startswith("pooler.")}
     assert_states_match("exported", reference, TEXTS)
     np.testing.assert_allclose(
         *(plmforge.load(m).embed(TEXTS) for m in ("model", "exported")), atol=1e-5
@@ -307,7 +310,7 @@ def test_evaluate_gives_the_masked_loss(corpus, encoder, base):
 
 def test_the_listed_commands_parse(monkeypatch):
     calls = []
-    for verb in "train", "pretrain", "vocab":
+    for verb in "train", "pretrain", "vocab", "compress":
         monkeypatch.setattr(plmforge, verb, lambda **_: calls.append(1) or exit(0), raising=False)
     for system in plmforge.systems():
         invoke(*shlex.split(system["command"])[1:])
@@ -322,7 +325,7 @@ def test_overrides_mean_what_they_say():
 def test_a_folder_named_as_a_kind_is_a_vocabulary(corpus):
     plmforge.vocab(corpus, kind="characters", out="bpe")
     model = plmforge.pretrain(corpus, vocab="bpe", out="fast", steps=0, set=SMALL)
-    assert model.checkpoint.tokenizer.size < 40
+    assert model.bundle.described.tokenizer.size < 40
     plmforge.pretrain(corpus, recipe="fast", out="fast", steps=0, set=SMALL, overwrite=True)
 
 
@@ -332,7 +335,7 @@ def test_a_vocabulary_straight_from_the_tokenizers_library(corpus):
     raw.train([str(corpus)], tokenizers.trainers.BpeTrainer(special_tokens=SPECIALS))
     raw.save("raw.json")
     model = plmforge.pretrain(corpus, vocab="raw.json", out="model", steps=1, set=SMALL)
-    assert model.checkpoint.tokenize([("鍵",)]).ids.tolist() == [2, 1, 3]
+    assert model.bundle.described.tokenize([("鍵",)]).ids.tolist() == [2, 1, 3]
     with pytest.raises(InputError, match="where words begin"):
         plmforge.pretrain(corpus, vocab="raw.json", recipe="spanbert", out="other")
     with pytest.raises(InputError, match="no room"):

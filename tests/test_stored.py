@@ -20,7 +20,7 @@ def test_a_stored_model_predicts_as_it_did_and_trains_on(version):
     for text, expected in json.loads(folder.with_suffix(".json").read_text()).items():
         assert model.predict(text) == [pytest.approx(expected, abs=1e-4)]
     texts = [(row["text"],) for row in make_rows(300)]
-    assert was_trained_on(model.checkpoint, texts).sum() == model.report["rows"]["train"]
+    assert was_trained_on(model.bundle.private, texts).sum() == model.report["rows"]["train"]
     more = plmforge.train(make_rows(30, ("music",)), model=folder, out="more")
     assert more.labels == [*model.labels, "music"]
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from plmforge.support.errors import InputError
 
 if TYPE_CHECKING:
+    from plmforge.jobs.compress import compress
     from plmforge.jobs.demo import demo
     from plmforge.jobs.embed import embed
     from plmforge.jobs.evaluate import evaluate
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "compress",
     "demo",
     "embed",
     "evaluate",

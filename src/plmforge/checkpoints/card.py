@@ -13,6 +13,18 @@ USAGE = {
     ("plmforge", "fill-mask"): f'{OPEN}.predict(["some [MASK]"])',
     ("plmforge", "feature-extraction"): f'{OPEN}.embed(["some text"])',
 }
+ONNX_USAGE = """import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import numpy, onnxruntime, tokenizers
+
+batch = tokenizers.Tokenizer.from_file("tokenizer.json").encode_batch(["some text"])
+inputs = {
+    "input_ids": numpy.array([row.ids for row in batch]),
+    "attention_mask": numpy.array([row.attention_mask for row in batch]),
+    "token_type_ids": numpy.array([row.type_ids for row in batch]),
+}
+[result] = onnxruntime.InferenceSession("model.onnx").run(None, inputs)"""
 
 
 def _plain(text: str) -> str:
@@ -37,14 +49,18 @@ def write_card(
         licence = _plain(origin.licence or "not stated")
         source = f"{_plain(origin.name)}{commit}, whose licence is {licence}"
     usage = USAGE.get((library, use), f'{library}.pipeline("{use}", "path/to/this/folder")')
+    code = ONNX_USAGE if library == "onnx" else f"import {library}\n\n{usage}"
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value),
         "---",
         f"# Text {'classifier' if task else 'encoder'}\n",
         f"Made with plmforge from {source}.\n",
-        f"```python\nimport {library}\n\n{usage}\n```",
+        f"```python\n{code}\n```",
     ]
+    if student := record.get("compression", {}).get("student_base"):
+        licence = _plain(student["licence"] or "not stated")
+        lines.append(f"\nIts student started from {_plain(student['name'])} (licence {licence}).")
     if "metrics" in record:
         unit = "rows" if task else "tokens"
         lines += [f"\n## Scores\n\nOn {record[unit]['dev']:,} held-out {unit}.\n"]

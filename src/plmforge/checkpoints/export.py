@@ -44,6 +44,7 @@ def write_published(checkpoint: Checkpoint, folder: Path) -> list[str]:
     if network.words or network.heads:
         stock = "ForMaskedLM" if network.words else "ForPreTraining"
         content.setdefault("architectures", [family.architecture + stock])
+    content.setdefault("architectures", [f"{family.architecture}Model"])
     if task:
         content |= {
             "architectures": [f"{family.architecture}ForSequenceClassification"],
@@ -106,18 +107,25 @@ def _write_sentence_modules(config: ModelConfig, folder: Path) -> None:
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": config.window})
 
 
+def limits_of(config: ModelConfig, runner: str) -> list[str]:
+    """What plmforge does around a model, and whoever runs an export must do instead."""
+    task, limits = config.task, []
+    if task and task.threshold is not None:
+        limits.append(f"{runner} always gives a label: drop scores under {task.threshold:.6f}.")
+    if task and task.columns and len(task.columns.text) > 1:
+        limits.append(f"{runner} takes one text: join the text columns with line breaks.")
+    return limits
+
+
 def _limits(config: ModelConfig, added_layer: bool) -> list[str]:
-    length, task = readable_length(config), config.task
+    length = readable_length(config)
     limits = [
         f"transformers cuts a text at {length} tokens only if you pass truncation=True."
         if config.max_length == length
         else f"transformers does not read in windows: it differs on texts over {length} tokens, "
         "for which it needs truncation=True."
     ]
-    if task and task.threshold is not None:
-        limits.append(f"transformers always gives a label: drop scores under {task.threshold:.6f}.")
-    if task and task.columns and len(task.columns.text) > 1:
-        limits.append("transformers takes one text: join the text columns with line breaks.")
+    limits += limits_of(config, "transformers")
     if added_layer:
         limits.append(
             "Pooling is done by one more layer of fixed weights. Run it in float32, and fine-tune "

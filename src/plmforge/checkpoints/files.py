@@ -1,17 +1,21 @@
 """Reading and writing the kinds of file that models are made of."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from plmforge.support.errors import InputError, reading
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+INT8_FILE, GRAPHS_FILE, FALLBACK_FOLDER = "int8.safetensors", "graphs.safetensors", "fallback"
 MAX_JSON_BYTES = 64 << 20
 # In order of preference. Each may be sharded, with an index beside its name.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -35,7 +39,41 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+class StoredArrays(Mapping[str, NDArray[Any]]):
+    """A safetensors file, from which an array is read only when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        with reading(path):
+            self._file = safe_open(path, "np")
+        self._names = dict.fromkeys(self._file.keys())
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._names:
+            raise KeyError(name)
+        return np.asarray(self._file.get_tensor(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]], **metadata: str) -> None:
+    plain = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    try:
+        save_file(plain, path, metadata or {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"{path} cannot be written: {error}") from error
+
+
+def read_tensors(path: Path) -> dict[str, "Tensor"]:
+    import torch
+    from safetensors.torch import load_file
+
     if path.suffix == ".safetensors":
         with reading(path):
             return load_file(path)
@@ -51,15 +89,15 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return content
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    try:
-        save_file(plain, path, metadata or {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"{path} cannot be written: {error}") from error
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], **metadata: str) -> None:
+    """NumPy has no bf16, so such tensors are widened."""
+    from torch import bfloat16
+
+    wide = {name: t.float() if t.dtype == bfloat16 else t for name, t in tensors.items()}
+    write_arrays(path, {name: t.detach().cpu().numpy() for name, t in wide.items()}, **metadata)
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def read_weights(folder: Path) -> dict[str, "Tensor"]:
     for name in WEIGHT_FILES:
         if (folder / name).exists():
             return read_tensors(folder / name)

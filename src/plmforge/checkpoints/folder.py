@@ -1,9 +1,18 @@
-"""The model folder, and the one way to open a model of any format."""
+"""The model folder, and the two ways to open a model of any format: to train it, or to run it."""
 
+import hashlib
+import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
 
 from plmforge.checkpoints import files
+from plmforge.checkpoints.bundle import Bundle, Fallback, Graph, as_tensors, restored
 from plmforge.checkpoints.card import write_card
+from plmforge.checkpoints.files import FALLBACK_FOLDER, GRAPHS_FILE, INT8_FILE
 from plmforge.checkpoints.hub import locate
 from plmforge.checkpoints.model import (
     FORMAT_VERSION,
@@ -12,43 +21,156 @@ from plmforge.checkpoints.model import (
     Origin,
     check_weights,
 )
-from plmforge.checkpoints.published import read_published
 from plmforge.checkpoints.vocabulary import read_tokenizer
-from plmforge.nn.network import Network
 from plmforge.support.atomic import PathLike
-from plmforge.support.errors import InputError
+from plmforge.support.console import note, warn
+from plmforge.support.errors import InputError, reading
+from plmforge.support.values import Value
 
-PRIVATE_FILE = "private.safetensors"
+WEIGHTS_FILE, PRIVATE_FILE, RUNTIME_FILE = (
+    "model.safetensors",
+    "private.safetensors",
+    "runtime.json",
+)
+# Raise it when a network would get another graph. Stored graphs are then derived afresh.
+DERIVATION = 1
+
+
+class Runtime(Value):
+    """`runtime.json`. The digests tell whether what was derived still fits its source."""
+
+    weights_digest: str = ""
+    graphs_digest: str = ""
+    graph_inputs: dict[str, list[str]] = Field(default_factory=dict)
+    fallback_below: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
 def read_checkpoint(model: PathLike) -> Checkpoint:
     folder, commit = locate(model)
-    source = folder / "config.json"
-    if not source.exists():
+    if _read_runtime(folder).fallback_below is not None:
+        note(f"{model} passes unsure texts to a larger model. Only its small model is used here.")
+    return _read_checkpoint(model, folder, commit)
+
+
+def has_fallback(model: PathLike) -> bool:
+    return _read_runtime(locate(model)[0]).fallback_below is not None
+
+
+def read_bundle(model: PathLike) -> Bundle:
+    """A folder that is as plmforge wrote it opens without torch."""
+    folder, commit = locate(model)
+    bundle, below = _read_bundle(model, folder, commit), _read_runtime(folder).fallback_below
+    if below is not None:
+        larger = _read_bundle(f"{model}/{FALLBACK_FOLDER}", folder / FALLBACK_FOLDER, commit)
+        ours, theirs = (part.described.config.task for part in (bundle, larger))
+        if not (ours and theirs and len(ours.labels) == len(theirs.labels)):
+            raise InputError(f"{model} and its {FALLBACK_FOLDER} folder have different labels.")
+        bundle.fallback = Fallback(larger, below)
+    return bundle
+
+
+def _read_runtime(folder: Path) -> Runtime:
+    is_ours = "format_version" in files.read_json(folder / "config.json")
+    source = folder / RUNTIME_FILE
+    return Runtime.parse(files.read_json(source) if is_ours else {}, source)
+
+
+def _read_bundle(model: PathLike, folder: Path, commit: str | None) -> Bundle:
+    runtime = _read_runtime(folder)
+    described = _read_description(model, folder) if runtime.weights_digest else None
+    if not described or runtime.weights_digest != _weights_digest(folder, described.config):
+        bundle = Bundle.of(_read_checkpoint(model, folder, commit))
+        if (folder / INT8_FILE).exists():
+            warn(f"{model} was changed after it was saved, so it runs in fp32.")
+        return bundle
+    floats, private, int8 = (
+        files.StoredArrays(folder / name) if (folder / name).exists() else {}
+        for name in (WEIGHTS_FILE, PRIVATE_FILE, INT8_FILE)
+    )
+    graphs: dict[str, Graph] = {}
+    if runtime.graphs_digest == _graphs_digest(folder, runtime.graph_inputs):
+        stored = files.StoredArrays(folder / GRAPHS_FILE)
+        graphs = {name: (stored[name].tobytes(), runtime.graph_inputs[name]) for name in stored}
+    return Bundle(described, floats, private, int8, graphs=graphs)
+
+
+def _read_checkpoint(model: PathLike, folder: Path, commit: str | None) -> Checkpoint:
+    from plmforge.checkpoints.published import read_published
+    from plmforge.nn.network import Network
+
+    if not (folder / "config.json").exists():
         raise InputError(f"{model} is not a model: it has no config.json.")
-    content = files.read_json(source)
-    if "format_version" not in content:
+    if "format_version" not in files.read_json(folder / "config.json"):
         # A local path would tell readers of the model card about the author's machine.
         return read_published(folder, str(model) if commit else folder.resolve().name, commit)
+    described, weights = _read_description(model, folder), files.read_weights(folder)
+    if (folder / INT8_FILE).exists():
+        with reading(folder / INT8_FILE):
+            weights |= as_tensors(restored(files.StoredArrays(folder / INT8_FILE), weights))
+    check_weights(Network.shapes(described.config.network), weights, model)
+    private = files.read_tensors(folder / PRIVATE_FILE) if (folder / PRIVATE_FILE).exists() else {}
+    return replace(described, weights=weights, private=private)
+
+
+def _read_description(model: PathLike, folder: Path) -> Checkpoint:
+    content = files.read_json(folder / "config.json")
     if content["format_version"] != FORMAT_VERSION:
         raise InputError(
             f"{model} has format version {content['format_version']!r}, and this plmforge reads "
             f"version {FORMAT_VERSION}. Upgrade plmforge."
         )
-    config = ModelConfig.parse(content, source)
-    weights = files.read_weights(folder)
-    check_weights(Network.shapes(config.network), weights, model)
+    config = ModelConfig.parse(content, folder / "config.json")
     record = files.read_json(folder / "training.json")
     base = record.get("base_model", {"name": folder.name})
     origin = Origin.parse(base, folder / "training.json") if base else None
-    private = files.read_tensors(folder / PRIVATE_FILE) if (folder / PRIVATE_FILE).exists() else {}
-    return Checkpoint(config, weights, read_tokenizer(folder), origin, record, private)
+    return Checkpoint(config, {}, read_tokenizer(folder), origin, record)
+
+
+def _digest(content: object, *paths: Path) -> str:
+    digest = hashlib.sha256(json.dumps(content).encode())
+    for path in filter(Path.exists, paths):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _weights_digest(folder: Path, config: ModelConfig) -> str:
+    # Defaults are left out, so that a setting added later does not change the digest.
+    network = config.network.model_dump(exclude_defaults=True)
+    return _digest(network, folder / WEIGHTS_FILE, folder / INT8_FILE)
+
+
+def _graphs_digest(folder: Path, inputs: dict[str, list[str]]) -> str:
+    return _digest([DERIVATION, inputs], folder / GRAPHS_FILE)
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
-    files.write_json(folder / "config.json", checkpoint.config.model_dump())
-    files.write_tensors(folder / "model.safetensors", checkpoint.weights)
-    (folder / "tokenizer.json").write_text(checkpoint.tokenizer.to_json(), encoding="utf-8")
-    files.write_json(folder / "training.json", checkpoint.record)
-    files.write_tensors(folder / PRIVATE_FILE, checkpoint.private)
-    write_card(checkpoint, folder, "plmforge")
+    write_bundle(Bundle.of(checkpoint), folder)
+
+
+def write_bundle(bundle: Bundle, folder: Path) -> None:
+    described, config = bundle.described, bundle.described.config
+    files.write_json(folder / "config.json", config.model_dump())
+    (folder / "tokenizer.json").write_text(described.tokenizer.to_json(), encoding="utf-8")
+    files.write_json(folder / "training.json", described.record)
+    files.write_arrays(folder / WEIGHTS_FILE, bundle.floats)
+    files.write_arrays(folder / PRIVATE_FILE, bundle.private)
+    if bundle.int8:
+        files.write_arrays(folder / INT8_FILE, bundle.int8)
+    bundle.graph(config.network.pooling, "fp32")
+    if config.task:
+        bundle.graph("answer", bundle.precision)
+        bundle.graph("head", "fp32")
+    graphs = {name: np.frombuffer(graph, np.uint8) for name, (graph, _) in bundle.graphs.items()}
+    files.write_arrays(folder / GRAPHS_FILE, graphs)
+    inputs = {name: names for name, (_, names) in bundle.graphs.items()}
+    runtime = Runtime(
+        weights_digest=_weights_digest(folder, config),
+        graphs_digest=_graphs_digest(folder, inputs),
+        graph_inputs=inputs,
+        fallback_below=bundle.fallback.sureness if bundle.fallback else None,
+    )
+    files.write_json(folder / RUNTIME_FILE, runtime.model_dump())
+    write_card(described, folder, "plmforge")
+    if bundle.fallback:
+        write_bundle(bundle.fallback.bundle, folder / FALLBACK_FOLDER)

@@ -4,11 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from plmforge.checkpoints.files import WEIGHT_FILES
+from plmforge.checkpoints.files import FALLBACK_FOLDER, GRAPHS_FILE, INT8_FILE, WEIGHT_FILES
 from plmforge.support.atomic import PathLike, scratch_beside
 from plmforge.support.errors import InputError
 
 SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "README.md"]
+WEIGHTS = [
+    "model.safetensors",
+    "model-*.safetensors",
+    INT8_FILE,
+    GRAPHS_FILE,
+    f"{FALLBACK_FOLDER}/*",
+]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
 
@@ -44,7 +51,7 @@ def locate(model: PathLike, *, weights: bool = True) -> tuple[Path, str | None]:
         )
 
     try:
-        folder = download(*["model.safetensors", "model-*.safetensors"] * weights)
+        folder = download(*WEIGHTS * weights)
         if weights and not any(folder.glob(f"{WEIGHT_FILES[0]}*")):
             folder = download("pytorch_model.bin", "pytorch_model-*.bin")
     except Exception as error:

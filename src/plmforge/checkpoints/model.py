@@ -3,11 +3,9 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import torch
 from pydantic import Field, model_validator
-from torch import Tensor
 
 from plmforge.nn.config import NetworkConfig, Rows
 from plmforge.support.errors import InputError, listing
@@ -15,6 +13,9 @@ from plmforge.support.values import Value
 from plmforge.text.columns import Columns
 from plmforge.text.tokenizer import Tokenizer
 from plmforge.text.windows import Text, Windows, tokenize
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT_VERSION = 1
 
@@ -63,15 +64,15 @@ class Origin(Value):
 @dataclass
 class Checkpoint:
     config: ModelConfig
-    weights: dict[str, Tensor]
+    weights: dict[str, "Tensor"]
     tokenizer: Tokenizer
     origin: Origin | None
     """A model that was trained from scratch has none."""
     record: dict[str, Any] = field(default_factory=dict)
     """The settings and scores of the run that made it."""
-    private: dict[str, Tensor] = field(default_factory=dict)
+    private: dict[str, "Tensor"] = field(default_factory=dict)
     """What it remembers of its training, for further training. Never exported."""
-    spare: dict[str, Tensor] = field(default_factory=dict)
+    spare: dict[str, "Tensor"] = field(default_factory=dict)
     """Tensors of a published model that we do not run, under their published names."""
     published_config: dict[str, Any] = field(default_factory=dict)
 
@@ -106,7 +107,7 @@ class Checkpoint:
 
 
 def check_weights(
-    wanted: Mapping[str, torch.Size], found: Mapping[str, Tensor], source: object
+    wanted: Mapping[str, tuple[int, ...]], found: Mapping[str, "Tensor"], source: object
 ) -> None:
     """Refuse tensors that are missing, left over or misshapen."""
     if missing := sorted(wanted.keys() - found.keys()):

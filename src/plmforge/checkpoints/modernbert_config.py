@@ -108,7 +108,7 @@ def read(family: Family, content: Mapping[str, Any], source: object) -> NetworkC
 
 def write(family: Family, network: NetworkConfig, padding_id: int) -> dict[str, Any]:
     encoder, head, words = network.encoder, network.head, network.words
-    first, mixers = encoder.layers[0], [layer.mixer for layer in encoder.layers]
+    first, mixers = encoder.layers[0], [layer.attention for layer in encoder.layers]
     kinds = ["full_attention" if mixer.radius is None else "sliding_attention" for mixer in mixers]
     bases = {"full_attention": 160_000.0, "sliding_attention": 10_000.0} | {
         kind: mixer.positions.base
@@ -121,13 +121,13 @@ def write(family: Family, network: NetworkConfig, padding_id: int) -> dict[str, 
         "hidden_size": encoder.width,
         "intermediate_size": first.feed_forward.width,
         "num_hidden_layers": len(encoder.order),
-        "num_attention_heads": first.mixer.heads,
+        "num_attention_heads": first.attention.heads,
         "hidden_activation": their_activation(first.feed_forward.activation),
         "max_position_embeddings": encoder.max_tokens,
         "norm_eps": encoder.norm.eps,
         "norm_bias": encoder.norm.bias,
-        "attention_bias": first.mixer.bias,
-        "attention_dropout": first.mixer.dropout,
+        "attention_bias": first.attention.bias,
+        "attention_dropout": first.attention.dropout,
         "mlp_bias": first.feed_forward.bias,
         "mlp_dropout": encoder.dropout,
         "embedding_dropout": encoder.dropout,

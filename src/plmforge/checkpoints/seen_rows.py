@@ -1,7 +1,8 @@
 """Which texts a model was trained on, kept as salted hashes."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,10 @@ from plmforge.text.duplicates import row_hashes
 from plmforge.text.windows import Text
 
 
-def was_trained_on(checkpoint: Checkpoint, texts: Sequence[Text]) -> NDArray[np.bool_]:
-    private = checkpoint.private
+def was_trained_on(private: Mapping[str, Any], texts: Sequence[Text]) -> NDArray[np.bool_]:
     if "salt" not in private:
         return np.zeros(len(texts), bool)
-    return np.isin(row_hashes(texts, private["salt"].numpy().tobytes()), private["trained_rows"])
+    return np.isin(row_hashes(texts, bytes(private["salt"].tolist())), private["trained_rows"])
 
 
 def remember_rows(

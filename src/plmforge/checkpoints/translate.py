@@ -31,6 +31,12 @@ def read_config(family: Family, content: Mapping[str, Any], source: object) -> N
 
 
 def write_config(family: Family, network: NetworkConfig, padding_id: int) -> dict[str, Any]:
+    refusal = InputError(
+        f"transformers' {family.architecture} cannot hold this model's shape. It exports with "
+        "--format onnx."
+    )
+    if not network.encoder.is_plain or network.exits or network.survivors:
+        raise refusal
     content = DIALECTS[family.dialect][1](family, network, padding_id)
     held = read_config(family, content, "The exported config")
     if (
@@ -38,7 +44,7 @@ def write_config(family: Family, network: NetworkConfig, padding_id: int) -> dic
         or network.words not in (None, held.words)
         or any(held.heads.get(name) != head for name, head in network.heads.items())
     ):
-        raise InputError(f"transformers' {family.architecture} cannot hold this model's shape.")
+        raise refusal
     return content
 
 

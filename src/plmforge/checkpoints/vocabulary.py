@@ -62,7 +62,7 @@ def read_vocabulary(vocabulary: PathLike) -> tuple[Tokenizer, dict[str, str]]:
     # Its BPE has no unknown token unless asked, and would drop new characters without a trace.
     if isinstance(backend.model, tokenizers.models.BPE) and not backend.model.unk_token:
         backend.model.unk_token = roles.get("unk_token")
-    return _checked(tokenizer, path), roles
+    return _checked(SubwordTokenizer(backend), path), roles
 
 
 def _has_start(tokenizer: Tokenizer) -> bool:

@@ -9,7 +9,13 @@ from typer import Argument, Exit, Option, Typer
 
 import plmforge
 from plmforge.cli import options as shared
-from plmforge.cli.output import print_metrics, print_pretraining, print_report, print_vocabulary
+from plmforge.cli.output import (
+    print_compression,
+    print_metrics,
+    print_pretraining,
+    print_report,
+    print_vocabulary,
+)
 
 app = Typer(
     help="From text and labels to a small, fast, accurate model.\n\n"
@@ -58,6 +64,11 @@ def train(
     corpus: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Domain text to adapt to first. Repeatable.")
     ] = None,
+    compress: Annotated[
+        bool, Option("--compress", help="Then make it as fast as --max-drop allows.")
+    ] = False,
+    max_drop: shared.MaxDrop = None,
+    method: shared.Method = None,
     text_column: shared.TextColumn = None,
     pair_column: shared.PairColumn = None,
     label_column: shared.LabelColumn = None,
@@ -67,10 +78,7 @@ def train(
     time_column: Annotated[
         str | None, Option(metavar="NAME", help="Hold out the latest rows.")
     ] = None,
-    metric: Annotated[
-        str | None,
-        Option(metavar="NAME", help="accuracy, macro_f1, weighted_f1, balanced_accuracy or mcc."),
-    ] = None,
+    metric: shared.Metric = None,
     class_weights: Annotated[
         bool, Option("--class-weights", help="Make each class count equally.")
     ] = False,
@@ -91,6 +99,40 @@ def train(
 ) -> None:
     """Fine-tune a classifier on labelled text."""
     print_report(plmforge.train(**locals()).report, out)
+
+
+@app.command()
+def compress(
+    model: shared.Model,
+    data: Annotated[list[str], Argument(help="Labelled files, such as those it was trained on.")],
+    out: shared.OutFolder,
+    max_drop: shared.MaxDrop = None,
+    method: shared.Method = None,
+    student: Annotated[
+        str | None, Option(metavar="NAME", help="A smaller encoder to start the student from.")
+    ] = None,
+    dev: Annotated[
+        str | None, Option(metavar="FILE", help="Rows to judge on. By default, those unseen.")
+    ] = None,
+    corpus: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Unlabelled text to learn from. Repeatable.")
+    ] = None,
+    text_column: shared.TextColumn = None,
+    pair_column: shared.PairColumn = None,
+    label_column: shared.LabelColumn = None,
+    metric: shared.Metric = None,
+    time: Annotated[str | None, Option(metavar="LIMIT", help="By default, 5m.")] = None,
+    seed: shared.Seed = None,
+    set: shared.Settings = None,
+    overwrite: shared.Overwrite = False,
+    device: shared.Device = "auto",
+    precision: shared.Precision = "auto",
+    threads: shared.Threads = None,
+) -> None:
+    """Make a classifier as fast as a budget of accuracy allows."""
+    report = plmforge.compress(**locals()).report
+    print_compression(report["compression"])
+    print(f"Saved {out} after {report['seconds']:.0f} s.")
 
 
 @app.command()
@@ -164,13 +206,13 @@ def embed(
 def export(
     model: shared.Model,
     out: shared.OutFolder,
-    format: Annotated[str, Option(metavar="NAME", help="The target.")] = "transformers",
+    format: Annotated[str, Option(metavar="NAME", help="transformers or onnx.")] = "transformers",
     overwrite: shared.Overwrite = False,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
 ) -> None:
-    """Write a model for use in transformers."""
+    """Write a model for use in transformers or in ONNX Runtime."""
     print(f"Saved {plmforge.export(**locals())}.")
 
 

@@ -22,6 +22,15 @@ MaxLength = Annotated[
     int | None, Option(metavar="N", help="Cut texts to N tokens. By default they are read whole.")
 ]
 
+Metric = Annotated[
+    str | None,
+    Option(metavar="NAME", help="accuracy, macro_f1, weighted_f1, balanced_accuracy or mcc."),
+]
+MaxDrop = Annotated[
+    float | None, Option(metavar="POINTS", help="What compression may lose. By default, 1.0.")
+]
+Method = Annotated[str | None, Option(metavar="NAME", help="One way to compress, from `systems`.")]
+
 Clean = Annotated[bool, Option("--clean", help="Filter web text as C4 does.")]
 
 Time = Annotated[str | None, Option(metavar="LIMIT", help="Such as 90s, 5m or 1h.")]
@@ -32,5 +41,7 @@ Settings = Annotated[
 ]
 
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
-Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32 or bf16.")]
+Precision = Annotated[
+    str, Option(metavar="NAME", help="auto, fp32, bf16 or, to run a model, int8.")
+]
 Threads = Annotated[int | None, Option(metavar="N", help="By default, the CPU quota.")]

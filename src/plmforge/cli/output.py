@@ -12,6 +12,8 @@ def print_metrics(metrics: Mapping[str, float | None]) -> None:
 
 def print_report(report: Mapping[str, Any], out: str) -> None:
     metric, rows, metrics = report["settings"]["metric"], report["rows"], report["metrics"]
+    if "compression" in report:
+        print_compression(report["compression"])
     print(f"Saved {out} after {report['seconds']:.0f} s.")
     if metrics.get("coverage"):
         print(
@@ -24,6 +26,36 @@ def print_report(report: Mapping[str, Any], out: str) -> None:
         f"{metric} on {rows['dev']:,} held-out rows: {metrics[metric]:.2%}. "
         f"TF-IDF baseline{part}: {baseline[metric]:.2%}."
     )
+
+
+def print_compression(report: Mapping[str, Any]) -> None:
+    candidates, rows, metric = report["candidates"], report["rows"], report["metric"]
+    width = max(len(candidate["name"]) for candidate in candidates)
+    print(f"  {'':{width}}  {metric:>8}   texts/s      ms      MB")
+    for candidate in candidates:
+        print(
+            f"{'*' if candidate['chosen'] else ' '} {candidate['name']:{width}}"
+            f"  {candidate['score']:{max(8, len(metric))}.2%}  {candidate['texts_per_second']:8,.0f}"
+            f"  {candidate['latency_ms']:6.2f}  {candidate['bytes'] / 1e6:6.1f}"
+        )
+    print(f"Measured on {rows['choice']:,} rows, with {report['threads']} threads. * is saved.")
+    [chosen] = [candidate for candidate in candidates if candidate["chosen"]]
+    for candidate in candidates:
+        if (check := candidate["check"]) and check["high"] > report["max_drop"]:
+            print(f"{candidate['name']} failed its check: it may lose {check['high']:.2f}.")
+    if not (check := chosen["check"]):
+        print(
+            f"No faster model fits a drop of {report['max_drop']:g}, so the source's own answers "
+            "are kept. A larger --max-drop, more rows or more --time may help."
+        )
+        return
+    speedup, worst = chosen["texts_per_second"] / candidates[0]["texts_per_second"], report["worst"]
+    print(
+        f"It is {speedup:.1f} times as fast as the source. On {rows['check']:,} other rows it "
+        f"loses {check['drop']:.2f} points ({check['low']:.2f} to {check['high']:.2f}; each end "
+        "holds with 80% confidence)."
+    )
+    print(f"Worst class: {worst['name']!r} loses {worst['drop']:.1f} on {worst['rows']:,} rows.")
 
 
 def print_pretraining(report: Mapping[str, Any], out: str) -> None:

@@ -1,25 +1,39 @@
 """The likeliest tokens for each mask in a text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from plmforge.checkpoints.model import Checkpoint
+from plmforge.inference.torch_engine import TorchEngine
 from plmforge.nn.heads import rows_at_once
 from plmforge.nn.network import Network
 from plmforge.support.errors import InputError
 from plmforge.tasks.batches import by_length
-from plmforge.tasks.classification import Prediction
-from plmforge.text.windows import Text
+from plmforge.tasks.predictions import Prediction
+from plmforge.text.windows import Item, Text, in_chunks
 
 # Either spelling works with any model. The space before it belongs to the hidden word.
 MASK = re.compile(r"(\s*)(?:\[MASK\]|<mask>)", re.IGNORECASE)
 MOST_CHOICES = 1000
 
 
-def fill_masks(
+def fill_stream(
+    model: Checkpoint, engine: TorchEngine, items: Iterable[tuple[Item, Text]], top_k: int | None
+) -> Iterator[tuple[Item, Prediction]]:
+    for number, (beside, texts) in enumerate(in_chunks(items)):
+        filled = _fill_masks(model, engine.network, texts, top_k, engine.hardware.pass_tokens)
+        if number == 0 and not any(prediction["masks"] for prediction in filled):
+            raise InputError(
+                f"{model.name} fills masks, and the text has no [MASK]. It has no head that picks "
+                "one label: give it one with `plmforge train DATA --model`."
+            )
+        yield from zip(beside, filled, strict=True)
+
+
+def _fill_masks(
     checkpoint: Checkpoint,
     network: Network,
     texts: Sequence[Text],

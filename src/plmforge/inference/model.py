@@ -1,48 +1,75 @@
 """A loaded model, ready to answer."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, get_args, overload
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import chain, islice, pairwise
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch.nn import functional
 
-from plmforge.checkpoints.model import Checkpoint, ClassificationConfig
-from plmforge.inference.fill_masks import fill_masks
+from plmforge.checkpoints.bundle import Bundle
+from plmforge.checkpoints.model import ClassificationConfig
+from plmforge.inference.engine import Engine, Vectors, encode_texts, encode_tokens, runs_on_graphs
+from plmforge.inference.graph_engine import GraphEngine
 from plmforge.nn.config import Pooling
-from plmforge.nn.network import Network
+from plmforge.nn.layout import Ints
+from plmforge.support.cores import thread_count
 from plmforge.support.errors import InputError, unknown
-from plmforge.support.hardware import Hardware
-from plmforge.tasks.batches import by_length, pooled_vectors
-from plmforge.tasks.calibration import probabilities
-from plmforge.tasks.classification import Prediction, decide
+from plmforge.tasks.predictions import Prediction, Scores, decide, probabilities
 from plmforge.text.columns import Columns
-from plmforge.text.examples import open_texts, texts_of
+from plmforge.text.examples import given_texts
 from plmforge.text.tables import Data
-from plmforge.text.windows import Item, Text, in_chunks
+from plmforge.text.windows import Item, Text, Windows, in_chunks
 
-Vectors = NDArray[np.float32]
+if TYPE_CHECKING:
+    from plmforge.inference.torch_engine import TorchEngine
+
+Result = TypeVar("Result")
+
+CHUNK_ROWS, CHUNK_CHARACTERS = 1024, 2**18
 
 
 class Model:
     """Its methods take a list of texts, of pairs or of dicts, or a data frame."""
 
-    def __init__(self, checkpoint: Checkpoint, hardware: Hardware) -> None:
-        self.config = checkpoint.config
-        self.report: dict[str, Any] = checkpoint.record
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: str = "auto",
+        precision: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        self.bundle, self.config = bundle, bundle.described.config
+        self.report: dict[str, Any] = bundle.described.record
         """The settings and scores of the run that made it."""
-        self.network = Network.of(self.config.network, checkpoint.weights, hardware.device)
-        self.network.requires_grad_(False).compute_in(hardware.dtype)
-        self.checkpoint = checkpoint
-        checkpoint.weights = self.network.state_dict()  # Lets go of the file's copy.
-        self.pass_tokens = hardware.pass_tokens
+        self.threads = threads = thread_count(threads)
+        on_graphs = runs_on_graphs(bundle, device, precision)
+        # Vectors are stored and compared across machines, so they must not depend on this one.
+        exact = "fp32" if precision == "auto" else precision
+        if on_graphs:
+            self._on_torch = _TorchWhenNeeded(bundle, "cpu", "fp32", threads)
+            answering = bundle.precision if precision == "auto" else precision
+            self._answering: Engine = GraphEngine(bundle, answering, threads, self._on_torch)
+            self._embedding: Engine = GraphEngine(bundle, exact, threads, self._on_torch)
+        else:
+            wanted = precision if self.config.task else exact
+            self._on_torch = _TorchWhenNeeded(bundle, device, wanted, threads)
+            self._answering = self._embedding = self._on_torch()
+        if bundle.fallback:
+            larger = bundle.fallback.bundle
+            own = "auto" if precision == "int8" and not larger.int8 else precision
+            self._larger = Model(larger, "cpu" if on_graphs else device, own, threads)
+
+    @property
+    def on_torch(self) -> "TorchEngine":
+        return self._on_torch()
 
     @property
     def task(self) -> ClassificationConfig:
         if self.config.task is None:
             raise InputError(
-                f"{self.checkpoint.name} has no head that picks one label for a text. "
+                f"{self.bundle.described.name} has no head that picks one label for a text. "
                 "Give it one with `plmforge train DATA --model`, or use `embed`."
             )
         return self.config.task
@@ -64,7 +91,7 @@ class Model:
 
         A masked-word model gives `{"filled", "masks"}`.
         """
-        items = enumerate(self._texts(texts))
+        items = enumerate(given_texts(texts, self.columns))
         return [prediction for _, prediction in self.predict_stream(items, top_k)]
 
     def predict_stream(
@@ -74,34 +101,38 @@ class Model:
         if top_k is not None and top_k < 1:
             raise InputError(f"--top-k is {top_k}. Give 1 or more.")
         if self.fills_masks:
-            return self._fill_stream(items, top_k)
-        return self._label_stream(items, self.task, top_k)
+            from plmforge.inference.fill_masks import fill_stream
 
-    def _label_stream(
-        self, items: Iterable[tuple[Item, Text]], task: ClassificationConfig, top_k: int | None
-    ) -> Iterator[tuple[Item, Prediction]]:
-        for beside, texts in in_chunks(items):
-            predictions = decide(self.scores(texts), task, top_k)
-            for item, text, prediction in zip(beside, texts, predictions, strict=True):
-                nothing: Prediction = {key: [] if key == "top_k" else None for key in prediction}
-                yield item, prediction if any(text) else nothing
+            return fill_stream(self.bundle.described, self.on_torch, items, top_k)
+        task = self.task
+        nothing: Prediction = {"label": None, "score": None}
 
-    def _fill_stream(
-        self, items: Iterable[tuple[Item, Text]], top_k: int | None
-    ) -> Iterator[tuple[Item, Prediction]]:
-        for number, (beside, texts) in enumerate(in_chunks(items)):
-            filled = fill_masks(self.checkpoint, self.network, texts, top_k, self.pass_tokens)
-            if number == 0 and not any(prediction["masks"] for prediction in filled):
-                raise InputError(
-                    f"{self.checkpoint.name} fills masks, and the text has no [MASK]. It has no "
-                    "head that picks one label: give it one with `plmforge train DATA --model`."
+        def label(texts: list[Text]) -> list[Prediction]:
+            return [
+                prediction if any(text) else nothing | ({"top_k": []} if top_k else {})
+                for text, prediction in zip(
+                    texts, decide(self.scores(texts), task, top_k), strict=True
                 )
-            yield from zip(beside, filled, strict=True)
+            ]
 
-    def scores(self, texts: Sequence[Text]) -> NDArray[np.float64]:
+        return _overlapped(label, items)
+
+    def scores(self, texts: Sequence[Text]) -> Scores:
         """Calibrated probabilities, `[texts, classes]`."""
-        temperature = self.task.temperature
-        return probabilities(self.network.head(self._pool(texts, None)), temperature)
+        return self.window_scores(self.bundle.described.tokenize(texts), np.arange(len(texts)))
+
+    def window_scores(self, texts: Windows, rows: Ints) -> Scores:
+        scores = probabilities(self.outputs(texts, rows)[1], self.task.temperature)
+        fallback = self.bundle.fallback
+        if fallback and len(unsure := np.flatnonzero(scores.max(1) < fallback.sureness)):
+            scores[unsure] = self._larger.window_scores(texts, rows[unsure])
+        return scores
+
+    def outputs(self, texts: Windows, rows: Ints) -> tuple[Vectors, Vectors]:
+        """The vectors that the head reads, and its logits."""
+        most = self.config.network.pooling == "max"
+        vectors = encode_texts(self._answering, texts, rows, "answer", most)
+        return vectors, self._answering.head(vectors)
 
     @overload
     def embed(self, texts: Data, *, pooling: Pooling | None = None) -> Vectors: ...
@@ -109,43 +140,55 @@ class Model:
     def embed(self, texts: Data, *, pooling: Literal["none"]) -> list[Vectors]: ...
     def embed(self, texts: Data, *, pooling: Any = None) -> Vectors | list[Vectors]:
         """`[texts, width]`, or with `pooling="none"` one `[tokens, width]` for each text."""
-        vectors = list(self.embed_stream(self._texts(texts), pooling))
+        vectors = list(self.embed_stream(given_texts(texts, self.columns), pooling))
         if pooling == "none":
             return vectors
         return np.array(vectors, np.float32).reshape(-1, self.config.network.encoder.width)
 
     def embed_stream(self, texts: Iterable[Text], pooling: Any) -> Iterator[Vectors]:
-        pooling = "first" if pooling == "cls" else pooling
-        if pooling not in (None, "none", *get_args(Pooling)):
+        pooling = "first" if pooling == "cls" else pooling or self.config.network.pooling
+        if pooling not in ("none", *get_args(Pooling)):
             raise unknown("pooling", pooling, [*get_args(Pooling), "none"])
-        for _, chunk in in_chunks(enumerate(texts)):
+
+        def embed(chunk: list[Text]) -> Iterable[Vectors]:
+            windows, rows = self.bundle.described.tokenize(chunk), np.arange(len(chunk))
             if pooling == "none":
-                yield from self._token_vectors(chunk)
-            else:
-                vectors = self._pool(chunk, pooling)
-                unit = functional.normalize(vectors) if self.config.unit_vectors else vectors
-                yield from unit.cpu().numpy()
+                return encode_tokens(self._embedding, windows)
+            vectors = encode_texts(self._embedding, windows, rows, pooling, pooling == "max")
+            if self.config.unit_vectors:
+                vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+            return vectors
 
-    def _pool(self, texts: Sequence[Text], pooling: Pooling | None) -> torch.Tensor:
-        windows = self.checkpoint.tokenize(texts)
-        rows = np.arange(len(texts))
-        return pooled_vectors(self.network, windows, rows, self.pass_tokens, pooling)
+        return (vector for _, vector in _overlapped(embed, enumerate(texts)))
 
-    def _token_vectors(self, texts: Sequence[Text]) -> list[Vectors]:
-        """A long text's windows follow one another, each with its special tokens."""
-        windows = self.checkpoint.tokenize(texts)
-        vectors: dict[int, Vectors] = {}
-        for rows, batch in by_length(windows, np.arange(len(texts)), self.pass_tokens):
-            states = torch.cat([self.network.encoder(p.ids, p.layout)[0] for p in batch.packs])
-            parts = np.split(states.float().cpu().numpy(), np.cumsum(batch.sizes)[:-1])
-            vectors |= zip(rows.tolist(), parts, strict=True)
-        return [vectors[row] for row in range(len(texts))]
 
-    def _texts(self, data: Data) -> list[Text]:
-        # Here a string is a text, never a path.
-        data = (
-            [data] if isinstance(data, str) else list(data) if isinstance(data, Iterator) else data
-        )
-        if hasattr(data, "__len__") and not len(data):
-            return []
-        return [text for _, text in texts_of(*open_texts(data, Columns(), self.columns))]
+class _TorchWhenNeeded:
+    def __init__(self, bundle: Bundle, device: str, precision: str, threads: int) -> None:
+        self._bundle, self._asked = bundle, (device, precision, threads)
+
+    @cached_property
+    def _engine(self) -> "TorchEngine":
+        from plmforge.inference.torch_engine import TorchEngine
+        from plmforge.support.hardware import set_up
+
+        return TorchEngine(self._bundle, set_up(*self._asked))
+
+    def __call__(self) -> "TorchEngine":
+        return self._engine
+
+
+def _overlapped(
+    work: Callable[[list[Text]], Iterable[Result]], items: Iterable[tuple[Item, Text]]
+) -> Iterator[tuple[Item, Result]]:
+    """Two chunks are in hand at once, so one is read and tokenised while the other computes."""
+    chunks = in_chunks(items, CHUNK_ROWS, CHUNK_CHARACTERS)
+    opening = list(islice(chunks, 2))
+    if len(opening) < 2:
+        for beside, texts in opening:
+            yield from zip(beside, work(texts), strict=True)
+        return
+    with ThreadPoolExecutor(2) as pool:
+        started = ((beside, pool.submit(work, texts)) for beside, texts in chain(opening, chunks))
+        for current, _ in pairwise(chain(started, [None])):
+            assert current
+            yield from zip(current[0], current[1].result(), strict=True)

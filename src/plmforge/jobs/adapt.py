@@ -18,19 +18,11 @@ from plmforge.support.errors import InputError
 from plmforge.support.hardware import Hardware
 from plmforge.tasks.objective import Score
 from plmforge.text.corpus.sources import Corpus
-from plmforge.training.settings import with_units
 
-PREFIX = "adapt."
 MOST_EPOCHS, CPU_TOKENS, ACCELERATOR_TOKENS = 4, 1e6, 1e8
 SHARE_OF_TIME = 1 / 3
 # Under a time limit, no more is read than keeps tokenising to under a tenth of it.
 CHARACTERS_A_SECOND = 400_000
-
-
-def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those for fine-tuning, and those under `adapt.`."""
-    own = {key.removeprefix(PREFIX): v for key, v in given.items() if key.startswith(PREFIX)}
-    return {key: v for key, v in given.items() if not key.startswith(PREFIX)}, with_units(own)
 
 
 def adaptation_recipe(
@@ -49,7 +41,7 @@ def adaptation_recipe(
         fields.setdefault("corpus.most_characters", max(10**6, int(seconds * CHARACTERS_A_SECOND)))
     recipe = resolve("dapt", fields | {"model": "The base model"})
     check_fit("dapt", recipe, given, vocab=None, teacher=None)
-    if recipe.deepen > 1:
+    if recipe.deepen != 1:
         raise InputError("Adaptation keeps the model's depth. Deepen it with `plmforge pretrain`.")
     return recipe
 

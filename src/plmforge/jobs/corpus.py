@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from plmforge.text.corpus.sources import Corpus
 from plmforge.text.corpus.windows import FEWEST_TOKENS, Spans, cut, held_out_ranges
 from plmforge.text.tokenizer import UNKNOWN_TOKENS, Tokenizer
 from plmforge.text.vocabularies.kinds import SAMPLE_CHARACTERS, train_vocabulary
+from plmforge.text.vocabularies.restriction import restrict_vocabulary
 
 
 def learn_vocabulary(
@@ -38,6 +40,16 @@ def learn_vocabulary(
     texts = [(corpus.digest, corpus.share) for corpus in corpora]
     inputs = [texts, settings.model_dump(), size, recipe.corpus.model_dump()]
     return read_vocabulary(cached_folder("vocabulary", inputs, build))
+
+
+def part_of_vocabulary(
+    whole: Tokenizer, corpora: Sequence[Corpus], recipe: Pretraining
+) -> Tokenizer:
+    lines = sample_lines(corpora, recipe.corpus, SAMPLE_CHARACTERS // 10)
+    used = np.fromiter(chain.from_iterable(whole.encode(lines)), np.int64)
+    return restrict_vocabulary(
+        whole, used, recipe.vocabulary.size or SIZES[recipe.size].vocabulary
+    )[0]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from plmforge.inference.model import Vectors
+from plmforge.inference.engine import Vectors
 from plmforge.jobs.inputs import Names, choose_input, counted
 from plmforge.jobs.load import load
 from plmforge.support.atomic import PathLike, new_file

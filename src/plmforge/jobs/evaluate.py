@@ -50,7 +50,7 @@ def evaluate(
         if strangers == count:
             raise InputError(f"{finding} Its own are {listing(task.labels, 5)}.")
         warn(f"{finding} They count as mistakes.")
-    if seen := np.count_nonzero(was_trained_on(loaded.checkpoint, examples.texts)):
+    if seen := np.count_nonzero(was_trained_on(loaded.bundle.private, examples.texts)):
         warn(f"{examples.name}: the model was trained on the text of {seen:,} of {count:,} rows.")
 
     predictions = loaded.predict_stream(enumerate(examples.texts), top_k=1)

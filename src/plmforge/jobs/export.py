@@ -1,21 +1,25 @@
 """`export`: a model in another library's format."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
 
+from plmforge.checkpoints.bundle import Bundle
 from plmforge.checkpoints.export import readable_length, write_published
-from plmforge.checkpoints.folder import read_checkpoint
-from plmforge.checkpoints.model import Checkpoint
+from plmforge.checkpoints.folder import has_fallback, read_bundle, read_checkpoint
+from plmforge.checkpoints.onnx_export import write_onnx
 from plmforge.inference.model import Model
+from plmforge.inference.sessions import Session
 from plmforge.support.atomic import NewFolder, PathLike
 from plmforge.support.console import note, warn
+from plmforge.support.cores import thread_count
 from plmforge.support.errors import InputError, unknown
-from plmforge.support.hardware import Hardware, set_up
 from plmforge.text.windows import Text
 
-FORMATS = {"transformers": write_published}
+FORMATS = ("transformers", "onnx")
 TOLERANCE = 1e-3
 PROBES: list[Text] = [
     ("Thanks!",),
@@ -23,6 +27,9 @@ PROBES: list[Text] = [
     ("The committee met on Tuesday.", "A meeting took place."),
     ("A long text fills the whole window. " * 100,),
 ]
+
+Exported = tuple[list[str], float]
+"""What the copy does differently by design, and how far its results are from the source's."""
 
 
 def export(
@@ -35,37 +42,70 @@ def export(
     precision: str = "auto",
     threads: int | None = None,
 ) -> Path:
-    """Write `out`, after checking that it gives the source's results. Exports are in fp32."""
-    if format not in FORMATS:
+    """Write `out`, after checking that it gives the source's results.
+
+    transformers gets fp32. An ONNX graph has the precision in which the model runs on a CPU.
+    """
+    if (kind := format.lower()) not in FORMATS:
         raise unknown("export format", format, FORMATS)
-    if precision not in ("auto", "fp32"):
-        raise InputError(f"--precision is {precision}, but exports are in fp32.")
-    hardware = set_up(device, "fp32", threads)
-    with NewFolder(out, overwrite=overwrite, inputs=[model]) as folder:
-        source = read_checkpoint(model)
-        with folder.publish() as draft:
-            limits = FORMATS[format](source, draft)
-            length = readable_length(source.config)
-            ours, theirs = (_outputs(c, length, hardware) for c in (source, read_checkpoint(draft)))
-            difference = float(np.abs(ours - theirs).max())
-            if not difference <= TOLERANCE:
-                raise InputError(
-                    f"{model} cannot be exported: the copy's results differ by {difference:.2g}."
-                )
+    if precision not in ("auto", "fp32") and (kind, precision) != ("onnx", "int8"):
+        raise InputError(f"--precision is {precision}, but exports are in fp32 or, for ONNX, int8.")
+    write = _to_onnx if kind == "onnx" else _to_transformers
+    with NewFolder(out, overwrite=overwrite, inputs=[model]) as folder, folder.publish() as draft:
+        limits, difference = write(model, draft, device, precision, thread_count(threads))
+        if not difference <= TOLERANCE:
+            raise InputError(
+                f"{model} cannot be exported: the copy's results differ by {difference:.2g}."
+            )
     note(f"Read back, the export matches its source to {difference:.0e}.")
     for limit in limits:
         warn(limit)
     return Path(out)
 
 
-def _outputs(checkpoint: Checkpoint, length: int, hardware: Hardware) -> np.ndarray:
-    checkpoint.config = checkpoint.config.but(max_length=length)
-    model = Model(checkpoint, hardware)
+def _to_transformers(model: PathLike, draft: Path, device: str, _: str, threads: int) -> Exported:
+    if has_fallback(model):
+        raise InputError(
+            f"{model} is two models in a row, which transformers cannot hold. Use --format onnx."
+        )
+    source = read_checkpoint(model)
+    limits, length = write_published(source, draft), readable_length(source.config)
+    ours, theirs = (
+        _outputs(Model(_cut(Bundle.of(each), length), device, "fp32", threads), words=True)
+        for each in (source, read_checkpoint(draft))
+    )
+    return limits, float(np.abs(ours - theirs).max())
+
+
+def _to_onnx(model: PathLike, draft: Path, _: str, precision: str, threads: int) -> Exported:
+    source = read_bundle(model)
+    precision = source.precision if precision == "auto" else precision
+    original = Model(
+        _cut(source, readable_length(source.described.config)), "cpu", precision, threads
+    )
+    limits = write_onnx(source, draft, precision)
+    tokenizer = tokenizers.Tokenizer.from_file(str(draft / "tokenizer.json"))
+    batch = tokenizer.encode_batch([text if text[1:] else text[0] for text in PROBES])
+    theirs = Session(draft / "model.onnx", {}, threads)(
+        input_ids=np.array([row.ids for row in batch]),
+        attention_mask=np.array([row.attention_mask for row in batch]),
+        token_type_ids=np.array([row.type_ids for row in batch]),
+    )
+    return limits, float(np.abs(_outputs(original, words=False) - theirs).max())
+
+
+def _cut(bundle: Bundle, length: int) -> Bundle:
+    config = bundle.described.config.but(max_length=length)
+    return replace(bundle, described=replace(bundle.described, config=config))
+
+
+def _outputs(model: Model, *, words: bool) -> np.ndarray:
     if model.config.task:
         return model.scores(PROBES)
     vectors = np.stack([*model.embed_stream(PROBES, None)])
-    if not model.fills_masks:
+    if not (words and model.fills_masks):
         return vectors
     # The head reads any vector, so these check it too.
-    words = model.network.words(torch.from_numpy(vectors).to(hardware.device)).softmax(1)
-    return np.hstack([vectors, words.cpu().numpy()])
+    engine = model.on_torch
+    scores = engine.network.words(torch.from_numpy(vectors).to(engine.hardware.device)).softmax(1)
+    return np.hstack([vectors, scores.cpu().numpy()])

@@ -24,6 +24,7 @@ from plmforge.support.errors import listing
 from plmforge.support.hardware import Hardware
 from plmforge.tasks import calibration, metrics
 from plmforge.tasks.classification import Classification
+from plmforge.tasks.predictions import probabilities
 from plmforge.training import warm_start
 from plmforge.training.loop import Loop, Outcome
 from plmforge.training.resume import FREE_SETTINGS, RunStore
@@ -164,7 +165,7 @@ class FineTune:
         # Rows of only some classes cannot calibrate the rest, which are as they were.
         if splits.counts.all() or settings.epochs:
             temperature, _ = calibration.fit_temperature(outcome.outputs, true)
-        scores = calibration.probabilities(outcome.outputs, temperature)
+        scores = probabilities(outcome.outputs.numpy(), temperature)
         predicted, confidence = scores.argmax(1), scores.max(1)
         if settings.min_precision:
             threshold = calibration.find_threshold(
@@ -206,7 +207,10 @@ class FineTune:
 
 def _with_head(base: Checkpoint, splits: Splits, asked: FineTuning) -> Checkpoint:
     """The base model with an output row for each class. New rows are zero."""
-    network, labels = base.config.network.but(words=None, heads={}), tuple(splits.labels)
+    network, labels = base.config.network, tuple(splits.labels)
+    if network.exits:
+        note("The model's early exits are removed. Compress the result to get new ones.")
+    network = network.but(words=None, heads={}, exits=None)
     known = base.config.task.labels if base.config.task else ()
     weights = {name: t for name, t in base.weights.items() if name.startswith("encoder.")}
     output: dict[str, Tensor] = {
@@ -218,7 +222,8 @@ def _with_head(base: Checkpoint, splits: Splits, asked: FineTuning) -> Checkpoin
         task = base.config.task.but(labels=labels, columns=splits.columns)
         for name, tensor in output.items():
             tensor[: len(known)] = base.weights[name]
-        weights, network = base.weights, network.but(head=network.head.but(outputs=len(labels)))
+        weights = {name: t for name, t in base.weights.items() if not name.startswith("exits.")}
+        network = network.but(head=network.head.but(outputs=len(labels)))
     else:
         first = base.config.sentence_encoder and network.pooling == "first"
         network = network.but(

@@ -1,10 +1,9 @@
 """`load`: open a model for use in Python."""
 
-from plmforge.checkpoints.folder import read_checkpoint
+from plmforge.checkpoints.folder import read_bundle
 from plmforge.checkpoints.model import ModelConfig
 from plmforge.inference.model import Model
 from plmforge.support.atomic import PathLike
-from plmforge.support.hardware import set_up
 
 
 def load(
@@ -19,11 +18,8 @@ def load(
 
     `max_length` cuts texts to that many tokens. Without it, long texts are read in windows.
     """
-    checkpoint = read_checkpoint(model)
+    bundle = read_bundle(model)
     if max_length is not None:
-        fields = dict(checkpoint.config) | {"max_length": max_length}
-        checkpoint.config = ModelConfig.parse(fields, "Settings")
-    if precision == "auto" and checkpoint.config.task is None:
-        # Vectors are stored and compared across machines, so they must not depend on this one.
-        precision = "fp32"
-    return Model(checkpoint, set_up(device, precision, threads))
+        fields = dict(bundle.described.config) | {"max_length": max_length}
+        bundle.described.config = ModelConfig.parse(fields, "Settings")
+    return Model(bundle, device, precision, threads)

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from plmforge.inference.model import Model
 from plmforge.jobs.inputs import Names, choose_input, counted
 from plmforge.jobs.load import load
 from plmforge.support.atomic import PathLike
-from plmforge.tasks.classification import Prediction
+from plmforge.tasks.predictions import Prediction, decide
 from plmforge.text.columns import Columns
 from plmforge.text.examples import open_texts, texts_of
 from plmforge.text.readers.source import Row
@@ -38,13 +41,11 @@ def predict(
     """
     data = choose_input(data, text, text_pair)
     loaded = load(model, max_length=max_length, device=device, precision=precision, threads=threads)
-    probe = "[MASK]" if loaded.fills_masks else "a"
-    paired = loaded.columns and loaded.columns.pair
-    [blank] = loaded.predict([(probe, probe) if paired else probe], top_k=top_k)
+    blank = _example(loaded, top_k)
     table, columns = open_texts(data, Columns.asked(text_column, pair_column), loaded.columns)
     flat = out is not None and bool(FLAT_FORMATS & set(Path(str(out).lower()).suffixes[-2:]))
     shaped = _flattened if flat else dict
-    added = shaped(blank if loaded.fills_masks else blank | {"label": loaded.labels[0]})
+    added = shaped(blank)
     names = _input_names(table.columns, set(added))
 
     def joined(row: Row, prediction: Prediction) -> Row:
@@ -60,6 +61,14 @@ def predict(
     preview = (joined(row, added) for _, row in table)
     write_rows(Output([*names.values(), *added], rows(), preview), out, overwrite=overwrite)
     return None
+
+
+def _example(model: Model, top_k: int | None) -> Prediction:
+    """A prediction with every key that the real ones will have."""
+    if model.fills_masks:
+        return model.predict(["[MASK]"], top_k=top_k)[0]
+    model.predict([], top_k=top_k)  # Refuses a bad `top_k` before the input is read.
+    return decide(np.ones((1, len(model.labels))), model.task.but(threshold=None), top_k)[0]
 
 
 def _flattened(prediction: Prediction) -> Prediction:

@@ -4,11 +4,12 @@ import time as clock
 from pathlib import Path
 from typing import get_args
 
-from plmforge.checkpoints.folder import read_checkpoint, write_checkpoint
+from plmforge.checkpoints.bundle import Bundle
+from plmforge.checkpoints.folder import read_checkpoint, write_bundle
 from plmforge.checkpoints.model import Checkpoint
 from plmforge.checkpoints.vocabulary import read_vocabulary
 from plmforge.inference.model import Model
-from plmforge.jobs.corpus import learn_vocabulary
+from plmforge.jobs.corpus import learn_vocabulary, part_of_vocabulary
 from plmforge.jobs.inputs import Names, as_names
 from plmforge.jobs.pretraining_run import PretrainingRun, Texts
 from plmforge.jobs.starting_model import check_fit, check_teacher, continued_model, new_model
@@ -63,7 +64,12 @@ def pretrain(
     options |= {"corpus.cleaning": {} if clean else None, "model": model and str(model)}
     budget = {"steps": steps, "tokens": tokens, "epochs": epochs, "time": time}
     given |= given_settings(set, size=size, lr=lr, length=length, seed=seed, **budget, **options)
-    given = with_units({"objective.inherited": {}} | given if teacher else given)
+    given = with_units(given)
+    settings = resolve(name or "fast", given)
+    if teacher and not settings.objective.needs_teacher:
+        given = {"objective.inherited": {}} | given
+    if teacher and settings.from_teacher:
+        given = {"model": str(teacher)} | given
     settings = resolve(name or "fast", given)
     hardware = set_up(device, precision, threads)
     texts = Texts(find_corpora(corpus), () if dev is None else find_corpora(dev))
@@ -80,21 +86,24 @@ def pretrain(
             start, settings = continued_model(settings, base, given)
         elif vocab and not kind:
             start, settings = new_model(settings, *read_vocabulary(vocab))
+        elif guide and settings.objective.mixed:
+            smaller = part_of_vocabulary(guide.tokenizer, texts.corpora, settings)
+            start, settings = new_model(settings, smaller, guide.config.special_tokens)
         elif guide:
             start, settings = new_model(settings, guide.tokenizer, guide.config.special_tokens)
         else:
             start, settings = new_model(settings, *learn_vocabulary(texts.corpora, settings))
         if guide:
-            check_teacher(guide, start, settings.length or 0)
+            check_teacher(guide, start, settings)
         del base
         run = PretrainingRun(start, guide, texts, settings, given.keys(), hardware)
         finished = run.run(folder.scratch, overwrite=overwrite)
         del run
         finished.record |= {"recipe": name, "seconds": round(clock.monotonic() - began, 1)}
         with folder.publish() as draft:
-            write_checkpoint(finished, draft)
+            write_bundle(bundle := Bundle.of(finished), draft)
             copy_logs(folder.scratch, draft)
-    return Model(finished, set_up(device, "fp32" if precision == "auto" else precision, threads))
+    return Model(bundle, device, precision, threads)
 
 
 def _recipe_for(base: Checkpoint) -> str:

@@ -13,7 +13,9 @@ import plmforge
 from plmforge.checkpoints.model import Checkpoint
 from plmforge.jobs.corpus import prepare_corpus
 from plmforge.nn.network import Network
-from plmforge.nn.weights import randomise
+from plmforge.nn.weights import randomise, relayered
+from plmforge.objectives.matching import Matcher
+from plmforge.objectives.mixed_vocabulary import MixedVocabulary
 from plmforge.objectives.sequences import Assembler
 from plmforge.objectives.step import Setting
 from plmforge.objectives.stream import HeldOut, Stream
@@ -77,6 +79,7 @@ class PretrainingRun:
         self.trainee = trainee = Trainee(Network(start.config.network), objective)
         self.inherited = self._fill_weights(recipe)
         trainee.to(hardware.device).eval()
+        guide = self._add_teacher(teacher, recipe) if teacher else None
         self.parameters = sum(weight.numel() for weight in trainee.network.parameters())
         self.recipe = recipe = with_defaults(
             recipe,
@@ -90,7 +93,7 @@ class PretrainingRun:
         assert recipe.batch_tokens
         assert recipe.dev_tokens
         ordinary = np.flatnonzero(~assemble.edges.special)
-        setting = Setting(objective, trainee, mask_id, ordinary, self._open(teacher))
+        setting = Setting(objective, trainee, mask_id, ordinary, guide)
         self.stream = Stream(
             setting, assemble, prepared.sources, recipe.batch_tokens, recipe.steps, recipe.seed
         )
@@ -116,12 +119,20 @@ class PretrainingRun:
         start.weights, start.spare = {}, {}  # The trainee has its own copy.
         return inherited
 
-    def _open(self, teacher: Checkpoint | None) -> Network | None:
-        if teacher is None:
-            return None
-        network = Network.of(teacher.config.network, teacher.weights, self.hardware.device)
+    def _add_teacher(self, teacher: Checkpoint, recipe: Pretraining) -> Network:
+        """Open the teacher, and give the trainee the maps that lie between the two."""
+        trainee, device, objective = self.trainee, self.hardware.device, recipe.objective
+        config, weights = teacher.config.network, teacher.weights
+        network = Network.of(
+            *relayered(config, weights) if objective.mixed else (config, weights), device
+        )
         network.requires_grad_(False).compute_in(self.hardware.dtype)
         teacher.weights = {}
+        if objective.matched:
+            trainee.matcher = Matcher(trainee.network.config.encoder, config.encoder).to(device)
+        if objective.mixed:
+            vocabularies = self.start.tokenizer, teacher.tokenizer
+            trainee.mixing = MixedVocabulary(trainee.network, network, *vocabularies).to(device)
         return network
 
     def _new_head(self) -> bool:

@@ -25,7 +25,7 @@ MOST_TOKENS = 200_000
 
 def score_corpus(model: Model, data: Data, text_column: Names) -> dict[str, Any]:
     """Models with one vocabulary and length are scored on the very same masks."""
-    checkpoint, config, corpora = model.checkpoint, model.config, find_corpora(data)
+    checkpoint, config, corpora = model.bundle.described, model.config, find_corpora(data)
     length = min(config.window, config.max_length or CONTINUED_LENGTH)
     assemble, picks = Assembler(checkpoint.tokenizer, length, None), []
     shards = prepare(corpora, checkpoint.tokenizer, Reading(text_column=as_names(text_column)))
@@ -37,8 +37,10 @@ def score_corpus(model: Model, data: Data, text_column: Names) -> dict[str, Any]
         if spans.tokens > room:
             note(f"{corpus.name} is scored on an even sample of {room:,.0f} tokens.")
     objective, ordinary = ObjectiveConfig(), np.flatnonzero(~assemble.edges.special)
-    setting = Setting(objective, Trainee(model.network, objective), checkpoint.mask_id, ordinary)
-    held_out = HeldOut(setting, assemble, picks, model.pass_tokens)
+    setting = Setting(
+        objective, Trainee(model.on_torch.network, objective), checkpoint.mask_id, ordinary
+    )
+    held_out = HeldOut(setting, assemble, picks, model.on_torch.hardware.pass_tokens)
     return {
         "task": "masked_words",
         "count": held_out.tokens,

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +43,13 @@ class Splits:
 
 
 def make_splits(
-    examples: Examples, dev: Examples | None, base: Checkpoint, seed: int, *, task_given: bool
+    examples: Examples,
+    dev: Examples | None,
+    base: Checkpoint,
+    seed: int,
+    *,
+    task_given: bool,
+    least_dev: int = 0,
 ) -> Splits:
     """The classes of a base model that is already a classifier keep their places."""
     known = base.config.task.labels if base.config.task else ()
@@ -64,13 +71,16 @@ def make_splits(
         warn(f"{examples.name}: these labels have one row each, and may be slips: {names}.")
     columns = examples.columns.but(group=None, time=None)
     if dev:
-        kept, dev_classes = _usable_dev_rows(dev, examples, labels)
+        kept, dev_classes = known_rows(dev, labels)
+        forms = set(map(plain_form, examples.texts))
+        if repeated := sum(plain_form(text) in forms for text in kept):
+            warn(f"{dev.name}: {repeated:,} rows repeat a training text, which flatters the score.")
         texts, classes = [*examples.texts, *kept], np.r_[classes, dev_classes]
         is_dev = np.arange(len(texts)) >= len(examples.texts)
         how = f"from {dev.name}"
     else:
-        texts, seen = examples.texts, was_trained_on(base, examples.texts)
-        is_dev = hold_out(examples, classes, find_groups(examples, classes), seen, seed)
+        texts, seen = examples.texts, was_trained_on(base.private, examples.texts)
+        is_dev = hold_out(examples, classes, find_groups(examples, classes), seen, seed, least_dev)
         how = "the latest" if examples.columns.time else "stratified, duplicates kept together"
         # A class that first appears late must still be learnt.
         late = is_dev & ~np.isin(classes, classes[~is_dev])
@@ -90,16 +100,15 @@ def make_splits(
     return splits
 
 
-def _usable_dev_rows(dev: Examples, train: Examples, labels: list[str]) -> tuple[list[Text], Ints]:
-    classes = class_ids(dev.labels, labels)
+def known_rows(examples: Examples, labels: Sequence[str]) -> tuple[list[Text], Ints]:
+    """The texts and the classes of the rows that have one of `labels`."""
+    classes = class_ids(examples.labels, labels)
     if len(strangers := np.flatnonzero(classes < 0)):
-        names = listing(dict.fromkeys(dev.labels[row] for row in strangers), 5)
-        finding = f"{dev.name}: {len(strangers):,} rows have labels unseen in training: {names}."
+        names = listing(dict.fromkeys(examples.labels[row] for row in strangers), 5)
+        finding = (
+            f"{examples.name}: {len(strangers):,} rows have labels unseen in training: {names}."
+        )
         if len(strangers) == len(classes):
-            raise InputError(f"{finding} Give both files the same labels.")
-        warn(f"{finding} They are left out of the score.")
-    kept = [dev.texts[row] for row in np.flatnonzero(classes >= 0)]
-    forms = set(map(plain_form, train.texts))
-    if repeated := sum(plain_form(text) in forms for text in kept):
-        warn(f"{dev.name}: {repeated:,} rows repeat a training text, which flatters the score.")
-    return kept, classes[classes >= 0]
+            raise InputError(f"{finding} Give it the same labels, such as {listing(labels[:3])}.")
+        warn(f"{finding} They are left out.")
+    return [examples.texts[row] for row in np.flatnonzero(classes >= 0)], classes[classes >= 0]

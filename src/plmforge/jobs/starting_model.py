@@ -29,7 +29,7 @@ def new_model(
     length = recipe.length or size.length
     padding = tokenizer.find(roles.get("pad_token", "")) or 0
     network = build_config(recipe.architecture, size, tokenizer.size, padding, length)
-    if recipe.doublings and (recipe.architecture.sharing != "nothing" or recipe.deepen > 1):
+    if recipe.doublings and (recipe.architecture.sharing != "nothing" or recipe.deepen != 1):
         raise InputError("Stacking needs layers that share nothing, and no other growth.")
     network = with_heads(_with_stock_words(network, family), recipe.objective)
     # Positions past those that it trained on would give meaningless vectors.
@@ -53,11 +53,13 @@ def continued_model(
         )
     if base.tokenizer.size > network.encoder.embedding.vocabulary:
         raise InputError(f"{base.name} has fewer embeddings than its tokenizer has tokens.")
+    if recipe.objective.replaced and not network.encoder.is_plain:
+        raise InputError(f"{base.name} has no whole attention layers to model a generator on.")
     if recipe.doublings:
         raise InputError("Stacking starts from scratch. Deepen a model with layer-duplication.")
-    if recipe.deepen > 1:
+    if recipe.deepen != 1:
         depth = len(network.encoder.order)
-        deeper = round(depth * recipe.deepen)
+        deeper = max(1, round(depth * recipe.deepen))
         # Each copy follows its original (Kao et al. 2020).
         network, weights = relayered(
             network, weights, (np.arange(deeper) * depth // deeper).tolist()
@@ -84,7 +86,7 @@ def _with_stock_words(network: NetworkConfig, family_name: str) -> NetworkConfig
     try:
         content = write_config(family, NetworkConfig(encoder=network.encoder.but(shared=None)), 0)
     except InputError as error:
-        warn(f"{error} It will work in plmforge, but may not export.")
+        warn(str(error))
         return network
     return network.but(words=read_config(family, content, "The model").words)
 
@@ -97,27 +99,34 @@ def check_fit(
     teacher: PathLike | None,
 ) -> None:
     """Refuse what would otherwise be ignored."""
-    if not settings.model and (settings.needs_model or settings.deepen > 1):
-        raise InputError(f"The recipe {name} continues a model. Name one with --model.")
-    if settings.objective.inherited and not teacher:
+    if settings.objective.needs_teacher and not teacher:
         raise InputError(f"The recipe {name} learns from a teacher. Name one with --teacher.")
+    if not settings.model and (settings.needs_model or settings.deepen != 1):
+        raise InputError(f"The recipe {name} continues a model. Name one with --model.")
+    if settings.objective.mixed and (vocab or settings.model):
+        raise InputError(f"The recipe {name} starts afresh, on part of its teacher's vocabulary.")
     own = [key for key in given if key.startswith("vocabulary")]
     if (vocab or own) and settings.model:
         raise InputError(
             f"{settings.model} keeps its vocabulary. Add words with `plmforge vocab --extend`."
         )
-    if own and (vocab or teacher):
+    if own and (vocab or teacher) and not (settings.objective.mixed and own == ["vocabulary.size"]):
         raise InputError(f"{own[0]} is for a new vocabulary, and this run is given one.")
     shaping = [key for key in given if key.startswith(("size", "architecture"))]
     if settings.model and (fixed := [key for key in shaping if key != "architecture.dropout"]):
         raise InputError(f"{settings.model} keeps its shape, so {fixed[0]} cannot be set.")
 
 
-def check_teacher(teacher: Checkpoint, start: Checkpoint, length: int) -> None:
-    if not teacher.config.network.words:
+def check_teacher(teacher: Checkpoint, start: Checkpoint, recipe: Pretraining) -> None:
+    if recipe.objective.inherited and not teacher.config.network.words:
         raise InputError("The teacher has no masked-word head, and so nothing to pass on.")
     ours, theirs = start.tokenizer, teacher.tokenizer
-    if ours.size != theirs.size or any(ours.name(i) != theirs.name(i) for i in range(ours.size)):
+    if recipe.objective.mixed and not teacher.config.network.encoder.is_plain:
+        raise InputError("The teacher has no whole attention layers to map onto the student's.")
+    differs = ours.size != theirs.size or any(
+        ours.name(i) != theirs.name(i) for i in range(ours.size)
+    )
+    if differs and not recipe.objective.mixed:
         raise InputError("The teacher has another vocabulary. Leave out --vocab to use its own.")
-    if length > teacher.config.window:
+    if (recipe.length or 0) > teacher.config.window:
         raise InputError(f"The teacher reads {teacher.config.window} tokens. Lower --length.")

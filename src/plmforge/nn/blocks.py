@@ -5,6 +5,7 @@ gather moves all packed rows into the blocks, and one moves the results back.
 """
 
 from dataclasses import dataclass, replace
+from functools import singledispatch
 from itertools import pairwise
 from typing import Any
 
@@ -142,6 +143,41 @@ def _group(query_lengths: Ints, key_lengths: Ints, heads: int, on_cpu: bool) -> 
     return [order[start:end] for start, end in pairwise([*edges, len(pairs)])]
 
 
+def _plan(queries: Layout, keys: Layout, radius: int | None, query: Tensor) -> _Plan:
+    # A layout must not key its own dictionary, or the cycle would keep every batch alive.
+    name = (None if queries is keys else keys, query.shape[1], radius)
+    if name not in queries.plans:
+        queries.plans[name] = _Plan(queries, keys, query.shape[1], radius, query)
+    plan: _Plan = queries.plans[name]
+    return plan
+
+
+def pair_scores(left: Tensor, right: Tensor, layout: Layout) -> list[tuple[Tensor, Tensor]]:
+    """Scaled products of all pairs of rows `[rows, heads, width]` within each sequence.
+
+    A block of scores is `[sequences, heads, length, length]`, and comes with flags of the real
+    tokens, `[sequences, length]`.
+    """
+    side = _plan(layout, layout, None, left).keys
+    return [
+        (a.float() @ b.float().mT * a.shape[-1] ** -0.5, torch.as_tensor(real, device=a.device))
+        for a, b, real in zip(side.spread(left), side.spread(right), side.real, strict=True)
+    ]
+
+
+@singledispatch
+@torch.no_grad()
+def received(query: Tensor, key: Tensor, layout: Layout) -> Tensor:
+    """The attention that each token gets from all heads and tokens of its sequence, `[total]`."""
+    sums = [
+        real[:, None, None].float() @ scores.masked_fill(~real[:, None, None], -1e30).softmax(-1)
+        for scores, real in pair_scores(query, key, layout)
+    ]
+    side = _plan(layout, layout, None, query).keys
+    return side.collect([block.mT for block in sums]).sum(1)[: layout.total]
+
+
+@singledispatch
 def attend(
     query: Tensor,
     key: Tensor,
@@ -152,12 +188,7 @@ def attend(
     radius: int | None = None,
 ) -> Tensor:
     """Attention within each sequence: `[rows, heads, width]` to `[query rows, heads × width]`."""
-    heads = query.shape[1]
-    # A layout must not key its own dictionary, or the cycle would keep every batch alive.
-    name = (None if queries is keys else keys, heads, radius)
-    if name not in queries.plans:
-        queries.plans[name] = _Plan(queries, keys, heads, radius, query)
-    plan = queries.plans[name]
+    plan = _plan(queries, keys, radius, query)
     if plan.key_rows is not None:
         key, value = key.index_select(0, plan.key_rows), value.index_select(0, plan.key_rows)
     blocks = zip(

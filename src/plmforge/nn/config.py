@@ -59,6 +59,8 @@ class AttentionConfig(Value):
     positions: RotaryConfig | None = None
     radius: Annotated[int, Field(ge=0)] | None = None
     """A local layer sees only this many tokens to each side."""
+    rank: Width | None = None
+    """Each matrix is the product of two thin ones."""
 
     @model_validator(mode="after")
     def _heads_can_rotate(self) -> Self:
@@ -67,11 +69,21 @@ class AttentionConfig(Value):
         return self
 
 
+class StencilConfig(Value):
+    """Mixes each token with a few fixed neighbours."""
+
+    kind: Literal["convolution", "mean", "max"]
+    size: Annotated[int, Field(ge=1, le=63)]
+    dilation: Annotated[int, Field(ge=1, le=1024)] = 1
+    dropout: Rate = 0
+
+
 class FeedForwardConfig(Value):
     kind: Literal["dense"] = "dense"
     width: Width
     activation: Activation = "gelu"
     bias: bool = True
+    rank: Width | None = None
 
 
 class GatedFeedForwardConfig(FeedForwardConfig):
@@ -80,8 +92,14 @@ class GatedFeedForwardConfig(FeedForwardConfig):
 
 class LayerConfig(Value):
     kind: Literal["post_norm"] = "post_norm"
-    mixer: AttentionConfig
+    mixer: AttentionConfig | StencilConfig
     feed_forward: FeedForwardConfig | GatedFeedForwardConfig
+
+    @property
+    def attention(self) -> AttentionConfig:
+        """For code that has checked `is_plain`."""
+        assert isinstance(self.mixer, AttentionConfig)
+        return self.mixer
 
 
 class PreNormLayerConfig(LayerConfig):
@@ -124,6 +142,14 @@ class TransformerConfig(Value):
     def max_tokens(self) -> int:
         return self.embedding.positions.rows - self.embedding.positions.offset
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether each layer has attention, and whole matrices."""
+        return all(
+            layer.mixer.kind == "attention" and not (layer.mixer.rank or layer.feed_forward.rank)
+            for layer in self.layers
+        )
+
     def with_dropout(self, rate: float) -> Self:
         layers = (layer.but(mixer=layer.mixer.but(dropout=rate)) for layer in self.layers)
         return self.but(dropout=rate, layers=tuple(layers))
@@ -150,6 +176,13 @@ class WordHeadConfig(Value):
     """Whether the output matrix is the embedding table."""
 
 
+class ExitsConfig(Value):
+    """A text leaves at the first of these depths at which the head is sure (Xin et al. 2020)."""
+
+    depths: tuple[Depth, ...]
+    sureness: Annotated[float, Field(ge=0, le=1)]
+
+
 class NetworkConfig(Value):
     encoder: TransformerConfig
     pooling: Pooling = "mean"
@@ -157,3 +190,15 @@ class NetworkConfig(Value):
     words: WordHeadConfig | None = None
     heads: dict[str, HeadConfig] = Field(default_factory=dict)
     """The other pre-training heads, each under the name of what it predicts."""
+    exits: ExitsConfig | None = None
+    survivors: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()
+    """The share of a text's remaining tokens that go on after each layer (Goyal et al. 2020)."""
+
+    @model_validator(mode="after")
+    def _shortcuts_fit(self) -> Self:
+        depth = len(self.encoder.order)
+        if self.exits and not (self.head and max(self.exits.depths, default=depth) < depth):
+            raise ValueError("exits need a head, and come before the last layer")
+        if self.survivors and (len(self.survivors) >= depth or not self.encoder.is_plain):
+            raise ValueError("tokens are dropped only between layers of attention")
+        return self

@@ -19,7 +19,7 @@ LEAST_CHANCE = torch.finfo(torch.float32).tiny
 class Head(nn.Module):
     def __init__(self, config: HeadConfig, width: int) -> None:
         super().__init__()
-        self.activation = config.hidden
+        self.activation, self.width = config.hidden, width
         if config.hidden:
             self.dense = nn.Linear(width, width, config.bias)
             self.norm = build(config.norm, width) if config.norm else nn.Identity()
@@ -30,7 +30,7 @@ class Head(nn.Module):
         if self.activation:
             features: Tensor = self.norm(ACTIVATIONS[self.activation](self.dense(pooled)))
             return features
-        return functional.layer_norm(pooled, pooled.shape[1:], eps=1e-12)
+        return functional.layer_norm(pooled, (self.width,), eps=1e-12)
 
     def forward(self, pooled: Tensor) -> Tensor:
         logits: Tensor = self.output(self.features(pooled))

@@ -1,6 +1,6 @@
 """Small operations for which torch's default is slow on a CPU."""
 
-from functools import cache
+from functools import cache, singledispatch
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return result
 
 
+@singledispatch
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, on the fastest library."""
     if x.dtype == torch.float32 and uses_onednn(x) and len(x):
@@ -65,12 +66,33 @@ class Linear(nn.Module):
         return product(x, self.weight, self.bias)
 
 
+class Factored(nn.Module):
+    """A matrix of low rank, as two thin ones."""
+
+    def __init__(self, inputs: int, rank: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.first, self.second = Linear(inputs, rank, bias=False), Linear(rank, outputs, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.second(self.first(x))
+        return output
+
+
+def matrix(inputs: int, outputs: int, bias: bool, rank: int | None) -> Linear | Factored:
+    """A matrix is factored only if that saves work."""
+    saves = rank and rank * (inputs + outputs) < inputs * outputs
+    return (
+        Factored(inputs, rank, outputs, bias) if rank and saves else Linear(inputs, outputs, bias)
+    )
+
+
 @cache
 def _mask_pool(size: int, rate: float, dtype: torch.dtype) -> Tensor:
     kept = torch.rand(size, generator=torch.Generator().manual_seed(0)) >= rate
     return (kept / (1 - rate)).to(dtype)
 
 
+@singledispatch
 def dropout(x: Tensor, rate: float, *, plus: Tensor | None = None) -> Tensor:
     """Dropout, with an optional residual added in the same pass.
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from plmforge.text.windows import Ints, members
 
 Pattern = Callable[[Ints, Ints], NDArray[np.bool_]]
 """Query positions `[n, queries, 1]` and key positions `[n, 1, keys]` to who may attend to whom."""
@@ -22,10 +22,14 @@ def causal(queries: Ints, keys: Ints) -> NDArray[np.bool_]:
     return keys <= queries
 
 
-def members(starts: Ints, lengths: Ints) -> Ints:
-    """The items of some ranges, one range after another."""
-    shifts = starts - (np.cumsum(lengths) - lengths)
-    return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
+@dataclass
+class Trace:
+    """What a pass computed on its way, kept for a caller who asks."""
+
+    states: list[Any] = field(default_factory=list)
+    """The embedding and each layer's output, `[tokens, width]`."""
+    attention: list[tuple[Any, Any, Any]] = field(default_factory=list)
+    """Each layer's queries, keys and values, `[rows, heads, head width]`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,7 @@ class Layout:
     pattern: Pattern = everywhere
     filler: int = 0
     """Rows after the last token that belong to no sequence. They round the tensor's size."""
+    trace: Trace | None = None
     plans: dict[Any, Any] = field(default_factory=dict, init=False)
     """What the attention back end worked out for this layout, shared by all layers."""
 
@@ -70,3 +75,25 @@ class Layout:
             features={name: values[tokens] for name, values in self.features.items()},
             filler=filler,
         )
+
+    def traced(self, trace: Trace | None) -> "Layout":
+        return replace(self, trace=trace)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The windows of one pass through the encoder."""
+
+    ids: Ints
+    layout: Layout
+    owners: Ints
+    """The text that each window belongs to."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Whole texts. There are several packs only if a text is too long for one pass."""
+
+    packs: list[Pack]
+    sizes: Ints
+    """Tokens in each text, over all its windows."""

@@ -1,36 +1,19 @@
 """An encoder, the pooling of a text's windows into one vector, and optional heads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from plmforge.nn import rows
+from plmforge.nn.blocks import received
 from plmforge.nn.config import NetworkConfig, Pooling
 from plmforge.nn.heads import Head, WordHead
-from plmforge.nn.layout import Ints, Layout
+from plmforge.nn.kernels import Linear
+from plmforge.nn.layout import Batch, Ints, Layout, Pack, Trace
 from plmforge.nn.transformer import Transformer
-
-
-@dataclass(frozen=True)
-class Pack:
-    """The windows of one pass through the encoder."""
-
-    ids: Ints
-    layout: Layout
-    owners: Ints
-    """The text that each window belongs to."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Whole texts. There are several packs only if a text is too long for one pass."""
-
-    packs: list[Pack]
-    sizes: Ints
-    """Tokens in each text, over all its windows."""
 
 
 class Network(nn.Module):
@@ -45,6 +28,9 @@ class Network(nn.Module):
         self.heads = nn.ModuleDict(
             {name: Head(head, config.encoder.width) for name, head in config.heads.items()}
         )
+        # An exit maps its vector to where the last layer's would lie, so one head reads them all.
+        width, depths = config.encoder.width, config.exits.depths if config.exits else ()
+        self.exits = nn.ModuleDict({str(depth): Linear(width, width) for depth in depths})
 
     @classmethod
     def shapes(cls, config: NetworkConfig) -> dict[str, torch.Size]:
@@ -75,43 +61,59 @@ class Network(nn.Module):
         recompute = len(batch.packs) > 1 and torch.is_grad_enabled()
         # torch replays the random state, and so the dropout, only of its arguments' devices.
         marker = next(self.parameters()).new_empty(0)
+
+        def pool_pack(_: Tensor, pack: Pack) -> Tensor:
+            return self.pool_windows(pack.ids, pack.layout, pooling)
+
         windows = torch.cat(
             [
-                checkpoint(
-                    lambda _, p: self._pool_windows(p, pooling), marker, pack, use_reentrant=False
-                )
+                checkpoint(pool_pack, marker, pack, use_reentrant=False)
                 if recompute
-                else self._pool_windows(pack, pooling)
+                else pool_pack(marker, pack)
                 for pack in batch.packs
             ]
         )
         owners = np.concatenate([pack.owners for pack in batch.packs])
-        pooled = _reduce(windows, owners, len(batch.sizes), pooling)
-        return pooled if pooling == "max" else pooled / _column(batch.sizes, pooled)
+        lengths = np.concatenate([pack.layout.lengths for pack in batch.packs])
+        return rows.merged(windows, owners, lengths / batch.sizes[owners], pooling == "max")
 
-    def _pool_windows(self, pack: Pack, pooling: Pooling) -> Tensor:
-        layout = pack.layout
-        [states] = self.encoder(pack.ids, layout, layout.starts if pooling == "first" else None)
-        states = states.float()
-        if pooling == "first":
-            return _column(layout.lengths, states).mul(states)
-        return _reduce(states, layout.sequences, len(layout.lengths), pooling)
+    def pool_windows(
+        self, ids: Ints, layout: Layout, pooling: Pooling, *, may_leave: bool = False
+    ) -> Tensor:
+        """`[windows, width]`. A vector that left early is fit only for the head."""
+        return self._onward(1, *self.encoder.begin(ids, layout), pooling, may_leave)
+
+    def _onward(
+        self, start: int, x: Tensor, layout: Layout, pooling: Pooling, may_leave: bool
+    ) -> Tensor:
+        encoder, exits = self.encoder, self.config.exits
+        stops = [d for d in exits.depths if d >= start] if exits and may_leave else []
+        stop = min(stops, default=encoder.depth)
+        for depth in range(start, stop + 1):
+            if depth <= len(self.config.survivors):
+                x, layout = self._thinned(depth, x, layout)
+            else:
+                narrows = depth == encoder.depth and pooling == "first" and not layout.trace
+                x, layout = encoder.advance(depth, x, layout, layout.starts if narrows else None)
+        if not (exits and stops):
+            return rows.pooled(encoder.finish(x), layout, pooling)
+        vectors = self.exits[str(stop)](rows.pooled(x, layout, pooling))
+        staying = rows.unsure(self.head(vectors), exits.sureness)
+
+        def deeper() -> Tensor:
+            return self._onward(stop + 1, *rows.only(x, layout, staying), pooling, may_leave)
+
+        return rows.revised(vectors, staying, deeper)
+
+    def _thinned(self, depth: int, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        """Run a layer, and keep the tokens that it attended to most."""
+        trace = Trace()
+        x, traced = self.encoder.advance(depth, x, layout.traced(trace))
+        [(query, key, _)] = trace.attention
+        tokens = rows.best(received(query, key, traced), layout, self.config.survivors[depth - 1])
+        return rows.narrowed(x, layout, tokens)
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits, `[texts, outputs]`."""
         logits: Tensor = self.head(self.pool(batch))
         return logits
-
-
-def _column(values: Ints, like: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(like)[:, None]
-
-
-def _reduce(rows: Tensor, owners: Ints, count: int, pooling: Pooling) -> Tensor:
-    """The maximum, or else the sum, of each owner's rows."""
-    index = torch.as_tensor(owners, device=rows.device)
-    blank = rows.new_zeros(count, rows.shape[1])
-    if pooling == "max":
-        index = index[:, None].expand_as(rows)
-        return blank.scatter_reduce(0, index, rows, "amax", include_self=False)
-    return blank.index_add(0, index, rows)

@@ -1,5 +1,6 @@
 """Rotary positions (Su et al. 2021): queries and keys turn by angles that grow with position."""
 
+from functools import singledispatch
 from typing import Any
 
 import torch
@@ -39,16 +40,22 @@ class Rotary(nn.Module):
 
     def frequencies(self) -> Tensor:
         """Radians from one position to the next in each plane, `[width / 2]`."""
-        powers: Tensor = self.base ** (torch.arange(0, self.width, 2).float() / self.width)
+        steps = torch.arange(0, self.width, 2, device="cpu").float()
+        powers: Tensor = self.base ** (steps / self.width)
         return powers.reciprocal()
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         """`[rows, heads, width]`."""
-        name = ("rotary", self.base, self.width, x.dtype)
-        if name not in layout.plans:
-            positions = torch.zeros(len(x), 1, 1)
-            positions[: layout.total, 0, 0] = torch.from_numpy(layout.positions)
-            angles = positions.to(x.device) * self.frequencies().to(x.device)
-            layout.plans[name] = angles.cos().repeat(1, 1, 2).to(x), angles.sin().to(x)
-        turned: Tensor = _Turn.apply(x, *layout.plans[name])
-        return turned
+        return rotate(x, layout, self)
+
+
+@singledispatch
+def rotate(x: Tensor, layout: Layout, rotary: Rotary) -> Tensor:
+    name = ("rotary", rotary.base, rotary.width, x.dtype)
+    if name not in layout.plans:
+        positions = torch.zeros(len(x), 1, 1)
+        positions[: layout.total, 0, 0] = torch.from_numpy(layout.positions)
+        angles = positions.to(x.device) * rotary.frequencies().to(x.device)
+        layout.plans[name] = angles.cos().repeat(1, 1, 2).to(x), angles.sin().to(x)
+    turned: Tensor = _Turn.apply(x, *layout.plans[name])
+    return turned

@@ -1,10 +1,9 @@
 """The parts from which a transformer is assembled, each built from its own config."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,9 +11,10 @@ from torch.nn import functional
 from plmforge.nn import config as configs
 from plmforge.nn.blocks import attend
 from plmforge.nn.config import TransformerConfig
-from plmforge.nn.kernels import Linear, dropout, filler_rows, uses_onednn
+from plmforge.nn.kernels import Linear, dropout, matrix
 from plmforge.nn.layout import Ints, Layout
 from plmforge.nn.rotary import Rotary
+from plmforge.nn.rows import lookup, narrowed, neighbours
 from plmforge.support.values import Value
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -36,8 +36,7 @@ class Table(nn.Module):
         self.sparse = False
 
     def forward(self, rows: Ints) -> Tensor:
-        indices = torch.as_tensor(rows, device=self.weight.device)
-        return functional.embedding(indices, self.weight, sparse=self.sparse)
+        return lookup(rows, self.weight, self.sparse)
 
 
 class LearnedPositions(Table):
@@ -84,10 +83,10 @@ class Attention(nn.Module):
     def __init__(self, config: configs.AttentionConfig, model: TransformerConfig) -> None:
         super().__init__()
         inner = config.heads * config.head_width
-        self.query = Linear(model.width, inner, config.bias)
-        self.key = Linear(model.width, inner, config.bias)
-        self.value = Linear(model.width, inner, config.bias)
-        self.output = Linear(inner, model.width, config.bias)
+        self.query = matrix(model.width, inner, config.bias, config.rank)
+        self.key = matrix(model.width, inner, config.bias, config.rank)
+        self.value = matrix(model.width, inner, config.bias, config.rank)
+        self.output = matrix(inner, model.width, config.bias, config.rank)
         self.positions = config.positions and build(config.positions, config.head_width)
         self.heads, self.rate, self.radius = config.heads, config.dropout, config.radius
 
@@ -98,16 +97,37 @@ class Attention(nn.Module):
         )
         if self.positions:
             query, key = self.positions(query, queries), self.positions(key, keys)
+        if keys.trace:
+            keys.trace.attention.append((query, key, value))
         mixed = attend(query, key, value, queries, keys, self.rate * self.training, self.radius)
         output: Tensor = self.output(mixed)
         return output
 
 
+class Stencil(nn.Module):
+    """A convolution along the sequence, or the mean or the maximum of a token's neighbours."""
+
+    def __init__(self, config: configs.StencilConfig, model: TransformerConfig) -> None:
+        super().__init__()
+        self.kind = config.kind
+        self.offsets = [(step - config.size // 2) * config.dilation for step in range(config.size)]
+        if self.kind == "convolution":
+            self.output = Linear(config.size * model.width, model.width)
+
+    def forward(self, x: Tensor, queries: Layout, source: Tensor, keys: Layout) -> Tensor:
+        around = [neighbours(source, keys, queries, offset) for offset in self.offsets]
+        if self.kind == "convolution":
+            return functional.relu(self.output(torch.cat(around, 1)))
+        if self.kind == "max":
+            return reduce(torch.maximum, around)
+        return reduce(torch.add, around) * (1 / len(around))
+
+
 class FeedForward(nn.Module):
     def __init__(self, config: configs.FeedForwardConfig, model: TransformerConfig) -> None:
         super().__init__()
-        self.up = Linear(model.width, config.width, config.bias)
-        self.down = Linear(config.width, model.width, config.bias)
+        self.up = matrix(model.width, config.width, config.bias, config.rank)
+        self.down = matrix(config.width, model.width, config.bias, config.rank)
         self.activation = ACTIVATIONS[config.activation]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -120,20 +140,12 @@ class GatedFeedForward(FeedForward):
 
     def __init__(self, config: configs.GatedFeedForwardConfig, model: TransformerConfig) -> None:
         super().__init__(config, model)
-        self.up = Linear(model.width, 2 * config.width, config.bias)
+        self.up = matrix(model.width, 2 * config.width, config.bias, config.rank)
 
     def forward(self, x: Tensor) -> Tensor:
         signal, gate = self.up(x).chunk(2, dim=1)
         output: Tensor = self.down(self.activation(signal) * gate)
         return output
-
-
-def _narrowed(x: Tensor, layout: Layout, tokens: Ints | None) -> tuple[Tensor, Layout]:
-    if tokens is None:
-        return x, layout
-    filler = filler_rows(len(tokens)) if uses_onednn(x) else 0
-    rows = torch.as_tensor(np.pad(tokens, (0, filler)), device=x.device)
-    return x.index_select(0, rows), layout.select(tokens, filler)
 
 
 class PostNormLayer(nn.Module):
@@ -149,7 +161,7 @@ class PostNormLayer(nn.Module):
 
     def forward(self, source: Tensor, layout: Layout, tokens: Ints | None) -> tuple[Tensor, Layout]:
         """Compute only `tokens` if they are given, and return their shorter layout."""
-        x, queries = _narrowed(source, layout, tokens)
+        x, queries = narrowed(source, layout, tokens)
         rate = self.rate * self.training
         x = self.mixer_norm(dropout(self.mixer(x, queries, source, layout), rate, plus=x))
         return self.feed_forward_norm(dropout(self.feed_forward(x), rate, plus=x)), queries
@@ -164,7 +176,7 @@ class PreNormLayer(PostNormLayer):
             self.mixer_norm = nn.Identity()
 
     def forward(self, source: Tensor, layout: Layout, tokens: Ints | None) -> tuple[Tensor, Layout]:
-        x, queries = _narrowed(source, layout, tokens)
+        x, queries = narrowed(source, layout, tokens)
         normed, rate = self.mixer_norm(source), self.rate * self.training
         asking = normed if tokens is None else self.mixer_norm(x)
         x = dropout(self.mixer(asking, queries, normed, layout), rate, plus=x)
@@ -174,6 +186,7 @@ class PreNormLayer(PostNormLayer):
 SLOTS: dict[type[Value], Callable[[Any, Any], nn.Module]] = {
     configs.LearnedPositionsConfig: LearnedPositions,
     configs.AttentionConfig: Attention,
+    configs.StencilConfig: Stencil,
     configs.FeedForwardConfig: FeedForward,
     configs.GatedFeedForwardConfig: GatedFeedForward,
     configs.RotaryConfig: Rotary,

@@ -1,14 +1,12 @@
 """A stack of layers over packed tokens."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from plmforge.nn.config import TransformerConfig
-from plmforge.nn.kernels import filler_rows, uses_onednn
 from plmforge.nn.layout import Ints, Layout
+from plmforge.nn.rows import filled, real_rows
 from plmforge.nn.slots import Embedding, build
 
 
@@ -37,18 +35,36 @@ class Transformer(nn.Module):
         """
         depths = [range(self.depth + 1)[depth] for depth in depths]
         deepest = max(depths)
-        read = slice(layout.total) if tokens is None else tokens
-        x = self.embedding(ids, layout).to(next(self.layers.parameters()).dtype)
-        # GELU uses oneDNN on every CPU. Over a long stream, its kernels would fill memory.
-        if uses_onednn(x) or (x.is_cpu and not x.requires_grad and layout.total > 512):
-            layout = replace(layout, filler=filler_rows(layout.total))
-            x = functional.pad(x, (0, 0, 0, layout.filler))
-        states = {0: x[read]} if 0 in depths else {}
-        for depth, index in enumerate(self.config.order[:deepest], start=1):
-            narrowed = tokens if depth == deepest else None
-            x, layout = self.layers[index](x, layout, narrowed)
+        x, layout = self.begin(ids, layout)
+        states = {}
+        for depth in range(deepest + 1):
+            narrows = 0 < depth == deepest and tokens is not None and not layout.trace
+            if depth:
+                x, layout = self.advance(depth, x, layout, tokens if narrows else None)
             if depth in depths:
-                states[depth] = x[read] if narrowed is None else x[: layout.total]
-        if self.norm and deepest == self.depth:
-            states[deepest] = self.norm(states[deepest].float())
+                states[depth] = real_rows(x, layout) if narrows or tokens is None else x[tokens]
+        if deepest == self.depth:
+            states[deepest] = self.finish(states[deepest])
         return [states[depth] for depth in depths]
+
+    def begin(self, ids: Ints, layout: Layout) -> tuple[Tensor, Layout]:
+        x, layout = filled(
+            self.embedding(ids, layout), layout, next(self.layers.parameters()).dtype
+        )
+        return _recorded(x, layout)
+
+    def advance(
+        self, depth: int, x: Tensor, layout: Layout, tokens: Ints | None = None
+    ) -> tuple[Tensor, Layout]:
+        """The layer that gives the states at `depth`."""
+        return _recorded(*self.layers[self.config.order[depth - 1]](x, layout, tokens))
+
+    def finish(self, x: Tensor) -> Tensor:
+        finished: Tensor = self.norm(x.float()) if self.norm else x
+        return finished
+
+
+def _recorded(x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    if layout.trace:
+        layout.trace.states.append(real_rows(x, layout))
+    return x, layout

@@ -1,11 +1,13 @@
-"""New weights: random ones, and those of a model whose layers are laid out afresh."""
+"""New weights: random ones, fitted ones, and those of a model whose layers are laid out afresh."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from plmforge.nn.config import NetworkConfig, PreNormLayerConfig
+from plmforge.nn.kernels import Linear
 from plmforge.nn.network import Network
 
 Weights = dict[str, Tensor]
@@ -48,3 +50,15 @@ def relayered(
         plain_norm = torch.full(shape, float(part.endswith("weight")))
         copies[name] = weights.get(f"{LAYERS}{source}.{part}", plain_norm).clone()
     return result, copies
+
+
+def ridge_fit(layer: nn.Linear | Linear, inputs: Tensor, targets: Tensor) -> None:
+    """Set a matrix and its bias to predict `targets`."""
+    assert layer.bias is not None
+    centred = inputs - inputs.mean(0)
+    moments = centred.T @ centred
+    # The fewer the rows beside the width, the stronger the penalty.
+    ridge = moments.diagonal().mean().clamp(min=1e-6) * (0.01 + 0.1 * len(moments) / len(inputs))
+    moments.diagonal().add_(ridge)
+    layer.weight.data = torch.linalg.solve(moments, centred.T @ targets).T.contiguous()
+    layer.bias.data = targets.mean(0) - functional.linear(inputs.mean(0), layer.weight.data)

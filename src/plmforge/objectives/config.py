@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from plmforge.objectives.matching import Matching, Weight
 from plmforge.support.values import Value
 
-Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 Relation = Literal["next_sentence", "sentence_order", "sentence_place"]
@@ -70,11 +70,22 @@ class Inherited(Value):
     temperature: Annotated[float, Field(gt=0)] = 2
     start: Share = 0
     """σ at the first step."""
+    end: Share = 1
     until: Rate = 0.4
-    """The share of the run at which σ reaches 1, and the teacher is no longer run."""
+    """The share of the run at which σ reaches `end`. At 1, the teacher is no longer run."""
 
     def own_share(self, done: float) -> float:
-        return min(1.0, self.start + (1 - self.start) * done / self.until)
+        return (
+            self.end
+            if done >= self.until
+            else self.start + (self.end - self.start) * done / self.until
+        )
+
+
+class Mixed(Value):
+    """The teacher predicts the masked words too, reading some in the student's own vocabulary."""
+
+    weight: Weight = 1
 
 
 class ObjectiveConfig(Value):
@@ -84,6 +95,8 @@ class ObjectiveConfig(Value):
     sentences: Sentences | None = None
     replaced: Replaced | None = None
     inherited: Inherited | None = None
+    matched: Matching | None = None
+    mixed: Mixed | None = None
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -92,13 +105,21 @@ class ObjectiveConfig(Value):
                 "boundary, shuffled and inherited need a model that predicts words: no generator, "
                 "and a masked.weight above 0"
             )
-        if not (self.masked.weight or self.replaced):
+        if self.mixed and (self.inherited or self.matched or not self.predicts_words):
+            raise ValueError("mixed needs masked words, and no other use of the teacher")
+        if self.matched and (self.replaced or not any(weight for _, weight in self.matched)):
+            raise ValueError("matched needs a weight above 0, and does not go with replaced")
+        if not (self.masked.weight or self.replaced or self.matched):
             raise ValueError("masked.weight must be above 0")
         if self.replaced and self.replaced.generator and not self.masked.weight:
             raise ValueError("a generator needs a masked.weight above 0")
         if self.replaced and not self.replaced.generator and self.masked.mask_share:
             raise ValueError("without a generator, replaced needs a masked.mask_share of 0")
         return self
+
+    @property
+    def needs_teacher(self) -> bool:
+        return bool(self.inherited or self.matched or self.mixed)
 
     @property
     def predicts_words(self) -> bool:

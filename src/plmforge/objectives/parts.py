@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from plmforge.nn.heads import Head, WordHead
-from plmforge.nn.layout import Ints, Layout
+from plmforge.nn.layout import Ints, Layout, Trace
 from plmforge.nn.network import Network
+from plmforge.objectives.mixed_vocabulary import MixedVocabulary
 from plmforge.objectives.trainee import BoundaryHead
 from plmforge.text.word_edges import Flags
 
@@ -27,24 +28,34 @@ class Pass:
     """The ids that the network sees, for the whole step."""
     reads: Flags
     """The step's tokens whose states will be asked for."""
+    taught: "Pass | None" = None
+    """The same sequences through the teacher."""
+    traced: bool = False
 
     def within(self, flags: Flags) -> Ints:
         return self.tokens[flags[self.tokens]]
 
     def states(self, places: Ints) -> Tensor:
-        states, rows = self._computed
+        states, rows, _ = self._computed
         return states.index_select(0, torch.as_tensor(rows[places], device=states.device))
 
+    @property
+    def trace(self) -> Trace:
+        return self._computed[2]
+
+    def inputs(self, network: Network) -> tuple[Ints, Layout]:
+        last = network.config.encoder.embedding.features.get("segment", 1) - 1
+        segments = {"segment": self.layout.features["segment"].clip(max=last)}
+        return self.shown[self.tokens], Layout(self.layout.lengths, self.layout.positions, segments)
+
     @cached_property
-    def _computed(self) -> tuple[Tensor, Ints]:
+    def _computed(self) -> tuple[Tensor, Ints, Trace]:
         read = np.flatnonzero(self.reads[self.tokens])
         rows = np.full(len(self.shown), -1)
         rows[self.tokens[read]] = np.arange(len(read))
-        last = self.network.config.encoder.embedding.features.get("segment", 1) - 1
-        segments = {"segment": self.layout.features["segment"].clip(max=last)}
-        layout = Layout(self.layout.lengths, self.layout.positions, segments)
-        [states] = self.network.encoder(self.shown[self.tokens], layout, read)
-        return states.float(), rows
+        (ids, layout), trace = self.inputs(self.network), Trace()
+        [states] = self.network.encoder(ids, layout.traced(trace) if self.traced else layout, read)
+        return states.float(), rows, trace
 
 
 @dataclass(frozen=True)
@@ -109,18 +120,28 @@ class Detection(Part):
 
 @dataclass(frozen=True)
 class Divergence(Part):
-    teacher: Network
     temperature: float
 
     def loss_sum(self, current: Pass, places: Ints) -> Tensor:
-        with torch.no_grad():
-            taught = Pass(self.teacher, current.tokens, current.layout, current.shown, self.scored)
-            theirs = self.teacher.words(taught.states(places))
+        assert current.taught
+        theirs = current.taught.network.words(current.taught.states(places))
         ours = current.network.words(current.states(places))
         width = min(ours.shape[1], theirs.shape[1])  # A table may end in rows that no token uses.
         ours, theirs = ((x[:, :width] / self.temperature).log_softmax(1) for x in (ours, theirs))
         divergence = functional.kl_div(ours, theirs, reduction="sum", log_target=True)
         return divergence * self.temperature**2
+
+
+@dataclass(frozen=True)
+class MixedWords(Part):
+    mixing: MixedVocabulary
+
+    def loss_sum(self, current: Pass, places: Ints) -> Tensor:
+        mixing, head, scored = self.mixing, current.network.words, self.scored[current.tokens]
+        ids, layout, sources = mixing.mixed(*current.inputs(mixing.teacher), scored)
+        [states] = mixing.teacher.encoder(ids, layout, np.flatnonzero(scored[sources]))
+        loss = head.loss_sum(head.features(mixing.narrow(states.float())), self.targets[places])
+        return loss + mixing.projection_loss(current.network) * len(places)
 
 
 @torch.no_grad()

@@ -63,9 +63,10 @@ class Step:
             found["replaced"] = parts.Detection(weight, sequences.plain, ids, head)
         if config.inherited and setting.teacher:
             weight, temperature = config.masked.weight * (1 - own), config.inherited.temperature
-            found["teacher"] = parts.Divergence(
-                weight, self.masked, ids, setting.teacher, temperature
-            )
+            found["teacher"] = parts.Divergence(weight, self.masked, ids, temperature)
+        if config.mixed and trainee.mixing and setting.teacher:
+            found["mixed"] = parts.MixedWords(config.mixed.weight, self.masked, ids, trainee.mixing)
+        self.matched = config.matched if setting.teacher else None
         self.parts = {
             name: part for name, part in found.items() if part.weight and part.scored.any()
         }
@@ -84,14 +85,20 @@ class Step:
         return {
             name: Term(int(part.scored[tokens].sum()), part.weight)
             for name, part in self.parts.items()
-        }
+        } | (self.matched.terms(self.sizes[rows]) if self.matched else {})
 
     def loss_sums(self, rows: Ints) -> Mapping[str, Tensor]:
         trainee, tokens = self.setting.trainee, self._tokens(rows)
         segments = self.sequences.layout.features["segment"][tokens]
         layout = Layout.of(self.sizes[rows], features={"segment": segments})
-        reads = np.logical_or.reduce([part.reads for part in self.parts.values()])
-        current = parts.Pass(trainee.network, tokens, layout, self.shown, reads)
+        reads, teacher = np.zeros_like(self.masked), self.setting.teacher
+        for part in self.parts.values():
+            reads |= part.reads
+        current = parts.Pass(
+            trainee.network, tokens, layout, self.shown, reads, traced=bool(self.matched)
+        )
+        if teacher:
+            current = replace(current, taught=replace(current, network=teacher, reads=self.masked))
         passes = dict.fromkeys(self.parts, current)
         if trainee.generator:
             filling = replace(current, network=trainee.generator, reads=self.masked)
@@ -101,11 +108,16 @@ class Step:
                 trainee.generator.words, filling.states(places), draws
             )
             passes = dict.fromkeys(self.parts, replace(current, shown=shown)) | {"masked": filling}
-        return {
+        sums = {
             name: part.loss_sum(passes[name], places)
             for name, part in self.parts.items()
             if len(places := current.within(part.scored))
         }
+        if self.matched and trainee.matcher and current.taught:
+            sums |= trainee.matcher(
+                self.matched, current.trace, current.taught.trace, layout.lengths
+            )
+        return sums
 
     def _tokens(self, rows: Ints) -> Ints:
         return members(self.sequences.layout.starts[rows], self.sizes[rows])

@@ -83,13 +83,15 @@ def spread_picks(spans: Spans, strangers: Spans, tokens: float) -> list[Pick]:
 
 
 class HeldOut:
-    """Scores fixed corruptions at the standard rate, and without a teacher."""
+    """Scores fixed corruptions at the standard rate, and without a teacher if it can."""
 
     def __init__(
         self, setting: Setting, assemble: Assembler, picks: Sequence[Pick], pass_tokens: int
     ) -> None:
         masked = setting.config.masked.but(rate=STANDARD_RATE, final_rate=None)
-        standard = replace(setting, config=setting.config.but(masked=masked), teacher=None)
+        config = setting.config.but(masked=masked)
+        self._main = "masked" if config.predicts_words else "replaced" if config.replaced else None
+        standard = replace(setting, config=config, teacher=None if self._main else setting.teacher)
         self._step = Step(standard, assemble(picks), done=1.0)
         self._pass_tokens = pass_tokens
         self.tokens = int(self._step.sequences.plain.sum())
@@ -101,5 +103,5 @@ class HeldOut:
         for run in runs(step.sizes[rows], self._pass_tokens):
             sums.update({name: float(total) for name, total in step.loss_sums(rows[run]).items()})
         terms = {name: sums[name] / term.count for name, term in step.terms(rows).items()}
-        loss = terms["masked" if step.setting.config.predicts_words else "replaced"]
+        loss = terms[self._main] if self._main else sum(terms.values())
         return Score(None, loss, terms=terms), torch.empty(0)

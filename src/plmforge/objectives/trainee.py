@@ -9,6 +9,8 @@ from plmforge.nn.layout import Ints
 from plmforge.nn.network import Network
 from plmforge.nn.slots import Table
 from plmforge.objectives.config import ObjectiveConfig
+from plmforge.objectives.matching import Matcher
+from plmforge.objectives.mixed_vocabulary import MixedVocabulary
 from plmforge.objectives.sequences import OUTCOMES
 
 SPAN_PLACES, SPAN_PLACE_WIDTH = 64, 200
@@ -24,7 +26,7 @@ def with_heads(config: NetworkConfig, objective: ObjectiveConfig) -> NetworkConf
     if objective.replaced:
         heads["replaced"] = HeadConfig(outputs=1, hidden=encoder.layers[0].feed_forward.activation)
     words = (config.words or WordHeadConfig()) if objective.predicts_words else None
-    return config.but(head=None, words=words, heads=heads)
+    return config.but(head=None, words=words, heads=heads, exits=None, survivors=())
 
 
 class BoundaryHead(nn.Module):
@@ -52,7 +54,7 @@ def _generator(network: Network, share: float) -> Network:
     width = max(8, round(encoder.width * share / 8) * 8)
     layers = tuple(
         layer.but(
-            mixer=layer.mixer.but(heads=max(1, round(layer.mixer.heads * share))),
+            mixer=layer.mixer.but(heads=max(1, round(layer.attention.heads * share))),
             feed_forward=layer.feed_forward.but(
                 width=max(8, round(layer.feed_forward.width * share))
             ),
@@ -76,7 +78,6 @@ class Trainee(nn.Module):
         share = objective.replaced and objective.replaced.generator
         self.generator = _generator(self.network, share) if share else None
         self.boundary = BoundaryHead(network.config.encoder) if objective.boundary else None
-
-    def compute_in(self, dtype: torch.dtype) -> None:
-        for network in filter(None, (self.network, self.generator)):
-            network.compute_in(dtype)
+        # Whoever brings a teacher adds these.
+        self.matcher: Matcher | None = None
+        self.mixing: MixedVocabulary | None = None

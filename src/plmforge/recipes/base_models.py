@@ -12,6 +12,7 @@ from plmforge.text.windows import Text
 # Both are under Apache-2.0, which permits commercial use.
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENGLISH_TOKENS, ENGLISH_WORK = 30_522, 6 * 12 * 384**2
 
 SAMPLE_TEXTS, SAMPLE_CHARACTERS = 2000, 1000
 HARMLESS_UNKNOWN = 0.01

@@ -87,6 +87,13 @@ FAST: Recipe = MODERNBERT | {
     "warmup": 0.02,
 }
 DAPT: Recipe = {"needs_model": True, "epochs": 1, "warmup": 0.06}
+UNMASKED: Recipe = {
+    "objective.masked.weight": 0,
+    "objective.masked.mask_share": 0,
+    "objective.masked.random_share": 0,
+    "architecture.heads": 12,
+}
+MIXED: Recipe = {"objective.mixed.weight": 1, "vocabulary.size": 4928, "architecture.layers": 12}
 
 
 def _paper(steps: int, batch: int, length: int, lr: float, model: str | None = None) -> Recipe:
@@ -122,6 +129,20 @@ METHODS: dict[str, Recipe] = {
     "stackbert": BERT | {"doublings": (0.125, 0.3)},
     "layer-duplication": DAPT | {"deepen": 2},
     "lamb": BERT | {"optimizer": "lamb"},
+    "distilbert": {
+        "from_teacher": True,
+        "deepen": 0.5,
+        "objective.inherited.start": 2 / 7,
+        "objective.inherited.end": 2 / 7,
+        "objective.matched.cosine": 1 / 7,
+    },
+    "tinybert": UNMASKED
+    | {"architecture.layers": 4, "architecture.width": 312}
+    | {"objective.matched.states": 1, "objective.matched.attention": 1},
+    "minilm": UNMASKED
+    | {"architecture.layers": 6, "architecture.width": 384, "objective.matched.relations": 1},
+    "bert-48": MIXED | {"architecture.width": 48},
+    "bert-192": MIXED | {"architecture.width": 192},
 }
 DOMAINS: dict[str, Recipe] = {
     "biobert": BERT | _paper(1_000_000, 192, 512, 1e-4, CASED),
@@ -151,6 +172,7 @@ DOMAINS: dict[str, Recipe] = {
     | {"vocabulary.size": 200_000},
 }
 RECIPES = METHODS | DOMAINS
+SIZE_KEYS = ("architecture.layers", "architecture.width", "architecture.heads")
 
 
 def read_recipe(recipe: PathLike | None) -> tuple[str | None, Recipe]:
@@ -170,10 +192,12 @@ def read_recipe(recipe: PathLike | None) -> tuple[str | None, Recipe]:
 
 
 def resolve(name: str, given: Mapping[str, Any]) -> Pretraining:
-    """A budget that the user gives replaces the recipe's own."""
+    """A budget or a size that the user gives replaces the recipe's own."""
     own = RECIPES[name]
     if given.keys() & set(BUDGETS):
         own = {key: value for key, value in own.items() if key not in BUDGETS}
+    if "size" in given:
+        own = {key: value for key, value in own.items() if key not in SIZE_KEYS}
     if "objective.masked.rate" in given:
         own = own | {"objective.masked.final_rate": None}
     return Pretraining.parse(nested([*own.items(), *given.items()]), "Settings")

@@ -37,8 +37,10 @@ class Pretraining(LoopSettings):
     whole_sentences: bool = True
     """Otherwise examples are filled to the last token."""
     start: Literal["random", "informed"] = "random"
-    deepen: Annotated[float, Field(ge=1, le=16)] = 1
-    """Duplicate the layers of `model` until it is this many times as deep."""
+    from_teacher: bool = False
+    """Without a `model`, the teacher is the model to continue."""
+    deepen: Annotated[float, Field(gt=0, le=16)] = 1
+    """Duplicate or skip the layers of `model` until it is this many times as deep."""
     doublings: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()
     """The shares of the run at which a shallow model is stacked on itself."""
     frozen_share: Share = 0.2

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
+from plmforge.recipes import compression
 from plmforge.recipes.encoders import DOMAINS, METHODS
 from plmforge.text.vocabularies.kinds import Kind
 
@@ -31,7 +32,16 @@ def _pretrains(name: str, level: str) -> System:
     needs = " --model base" * bool(recipe.get("needs_model") and "model" not in recipe)
     needs += " --teacher teacher" * any("inherited" in key for key in recipe)
     command = f"plmforge pretrain corpus.txt --recipe {name}{needs} --out model"
-    return System(name, ("loads", level) if name in CHECKPOINTS else (level,), command)
+    return System(name, _levels(name, level), command)
+
+
+def _compresses(name: str) -> System:
+    command = f"plmforge compress model data.csv --method {name} --max-drop 100 --out small"
+    return System(name, _levels(name, "trains"), command)
+
+
+def _levels(name: str, level: str) -> tuple[str, ...]:
+    return ("loads", level) if name in CHECKPOINTS else (level,)
 
 
 SYSTEMS = (
@@ -45,6 +55,7 @@ SYSTEMS = (
         for kind in get_args(Kind)
     ),
     System("c4-cleaning", ("trains",), "plmforge pretrain corpus.txt --clean --out model"),
-    *(_pretrains(name, "trains") for name in METHODS),
+    *(_pretrains(name, "trains") for name in METHODS if name not in compression.METHODS),
+    *(_compresses(name) for name in compression.METHODS if name != compression.DEFAULT_METHOD),
     *(_pretrains(name, "corpus") for name in DOMAINS),
 )

@@ -1,14 +1,13 @@
 """Chooses the device, the precision and the threads from what the machine has."""
 
 import ctypes
-import os
 import platform
 from dataclasses import dataclass
 
-import joblib
 import torch
 
-from plmforge.support.errors import InputError, unknown
+from plmforge.support.cores import thread_count
+from plmforge.support.errors import unknown
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -32,14 +31,9 @@ class Hardware:
 def set_up(device: str = "auto", precision: str = "auto", threads: int | None = None) -> Hardware:
     if precision != "auto" and precision not in PRECISIONS:
         raise unknown("precision", precision, ["auto", *PRECISIONS])
-    if threads is None:
-        # joblib knows a container's quota; torch counts the host's cores.
-        threads = min(torch.get_num_threads(), joblib.cpu_count())
-    if not 1 <= threads <= 1024:
-        raise InputError(f"--threads is {threads}. Give a number from 1 to 1024.")
+    threads = thread_count(threads)
     chosen = _find_device(device)
     torch.set_num_threads(threads)
-    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
     _keep_freed_memory()
     fastest = torch.bfloat16 if has_fast_bf16(chosen) else torch.float32
     return Hardware(chosen, PRECISIONS.get(precision, fastest), threads)

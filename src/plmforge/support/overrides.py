@@ -20,6 +20,13 @@ def given_settings(overrides: Overrides, **options: Any) -> dict[str, Any]:
     )
 
 
+def split_off(given: Mapping[str, Any], group: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings outside a group, and those within it, without its name."""
+    prefix = f"{group}."
+    own = {key.removeprefix(prefix): v for key, v in given.items() if key.startswith(prefix)}
+    return {key: v for key, v in given.items() if not key.startswith(prefix)}, own
+
+
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in table.items():

@@ -40,10 +40,6 @@ def fit_temperature(logits: Tensor, true: Ints) -> tuple[float, float]:
     return math.exp(found.x), float(found.fun)
 
 
-def probabilities(logits: Tensor, temperature: float) -> NDArray[np.float64]:
-    return (logits.cpu().double() / temperature).softmax(-1).numpy()
-
-
 def find_threshold(
     confidence: NDArray[np.floating], right: NDArray[np.bool_], precision: float
 ) -> float:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from plmforge.checkpoints.model import ClassificationConfig
 from plmforge.nn.layout import Ints
 from plmforge.nn.network import Network
 from plmforge.support.errors import InputError, listing
-from plmforge.tasks.batches import make_batch, pooled_vectors
+from plmforge.tasks.batches import by_length, make_batch
 from plmforge.tasks.calibration import fit_temperature
 from plmforge.tasks.metrics import score
 from plmforge.tasks.objective import Score, Term
@@ -25,8 +23,6 @@ from plmforge.text.examples import Examples
 from plmforge.text.windows import Windows
 
 MAX_CLASSES = 20_000
-
-Prediction = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -74,8 +70,11 @@ class Classification:
     @torch.no_grad()
     def features(self, rows: Ints) -> Tensor:
         """What the output layer reads, `[rows, width]`."""
-        vectors = pooled_vectors(self.network, self.texts, rows, self.pass_tokens)
-        return self.network.head.features(vectors)
+        network = self.network
+        vectors = next(network.parameters()).new_empty(len(rows), network.config.encoder.width)
+        for places, batch in by_length(self.texts, rows, self.pass_tokens):
+            vectors[places] = network.pool(batch)
+        return network.head.features(vectors)
 
     def score(self, logits: Tensor, rows: Ints) -> Score:
         """The loss is taken after calibration, so that mere confidence does not count."""
@@ -89,21 +88,6 @@ class Classification:
     def validate(self, rows: Ints) -> tuple[Score, Tensor]:
         logits = self.network.head.output(self.features(rows))
         return self.score(logits, rows), logits
-
-
-def decide(
-    scores: NDArray[np.float64], task: ClassificationConfig, top_k: int | None
-) -> list[Prediction]:
-    """A prediction for each row of probabilities `[texts, classes]`."""
-    ranked = np.argsort(-scores, axis=1, kind="stable")[:, : top_k or 1]
-    predictions = []
-    for row, best in zip(scores, ranked, strict=True):
-        top = [{"label": task.labels[index], "score": float(row[index])} for index in best]
-        unsure = task.threshold is not None and row[best[0]] < task.threshold
-        predictions.append(
-            top[0] | ({"label": None} if unsure else {}) | ({"top_k": top} if top_k else {})
-        )
-    return predictions
 
 
 def check_classes(examples: Examples, classes: Sequence[str], *, task_given: bool) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from plmforge.support.console import note, warn
 from plmforge.support.errors import InputError, listing
 from plmforge.text.columns import ColumnFinder, Columns
-from plmforge.text.readers.source import Row
+from plmforge.text.readers.source import MAX_FIELD_CHARACTERS, Row
 from plmforge.text.tables import Data, Table, is_path, open_table
 from plmforge.text.windows import Text
 
@@ -68,6 +68,17 @@ def texts_of(table: Table, columns: Columns) -> Iterator[tuple[tuple[int, Row], 
             yield (number, row), row_text(row, columns)
         except ValueError as error:
             raise InputError(f"{table.place(number)}: {error}.") from None
+
+
+def given_texts(data: Data, trained: Columns | None) -> list[Text]:
+    """The texts of rows in memory. Here a string is a text, never a path."""
+    data = [data] if isinstance(data, str) else list(data) if isinstance(data, Iterator) else data
+    if hasattr(data, "__len__") and not len(data):
+        return []
+    plain = isinstance(data, list) and not (trained and trained.pair)
+    if plain and all(type(item) is str and len(item) <= MAX_FIELD_CHARACTERS for item in data):
+        return [(cell_text(item),) for item in data]  # There are no columns to find.
+    return [text for _, text in texts_of(*open_texts(data, Columns(), trained))]
 
 
 @dataclass

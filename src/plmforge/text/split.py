@@ -44,18 +44,24 @@ def _rows_to_spare(groups: Ints, classes: Ints) -> int:
     return int(np.count_nonzero(~np.isin(size_rank, largest)))
 
 
-def hold_out(examples: Examples, classes: Ints, groups: Ints, seen: Mask, seed: int) -> Mask:
-    """Mark the dev rows. `seen` rows have already trained the model, so they cannot judge it."""
+def hold_out(
+    examples: Examples, classes: Ints, groups: Ints, seen: Mask, seed: int, least: int = 0
+) -> Mask:
+    """Mark the dev rows: `least` or more, if a quarter of the rows is as many.
+
+    `seen` rows have already trained the model, so they cannot judge it.
+    """
+    size = max(dev_size(len(classes)), min(least, len(classes) // 4))
     allowed = ~np.isin(groups, groups[seen])
     if column := examples.columns.time:
-        dev = _latest(time_order(examples.times, column), groups, allowed)
+        dev = _latest(time_order(examples.times, column), groups, allowed, size)
         if dev.mean() > 0.5:
             raise InputError(
                 f"{examples.name}: most rows share the latest value of {column!r}, so holding them "
                 "out leaves too few to train on. Use finer times, or --dev."
             )
     else:
-        dev = _stratified(classes, groups, allowed, seed)
+        dev = _stratified(classes, groups, allowed, size, seed)
     if not dev.any():
         raise InputError(
             f"No rows of {examples.name} can be held out: it has too few distinct texts, groups "
@@ -64,22 +70,22 @@ def hold_out(examples: Examples, classes: Ints, groups: Ints, seen: Mask, seed: 
     return dev
 
 
-def _latest(times: NDArray[np.float64], groups: Ints, allowed: Mask) -> Mask:
+def _latest(times: NDArray[np.float64], groups: Ints, allowed: Mask, size: int) -> Mask:
     """The groups that begin last."""
     begins = np.full(groups.max() + 1, np.inf)
     np.minimum.at(begins, groups, times)
-    cutoff = np.sort(begins[groups])[-dev_size(len(times))]
+    cutoff = np.sort(begins[groups])[-size]
     starts = begins[groups]
     later, tied = starts > cutoff, starts >= cutoff
     # Rows at the cutoff go together, to whichever side keeps the split nearer to its size.
-    nearer = later.any() and later.sum() + tied.sum() > 2 * dev_size(len(times))
+    nearer = later.any() and later.sum() + tied.sum() > 2 * size
     return np.asarray((later if nearer else tied) & allowed)
 
 
-def _stratified(classes: Ints, groups: Ints, allowed: Mask, seed: int) -> Mask:
+def _stratified(classes: Ints, groups: Ints, allowed: Mask, size: int, seed: int) -> Mask:
     """Take groups at random while they bring the classes nearer to their shares."""
     left = np.bincount(classes)
-    wanted = np.maximum(np.rint(left * dev_size(len(classes)) / len(classes)), left > 2)
+    wanted = np.maximum(np.rint(left * size / len(classes)), left > 2)
     order = np.argsort(groups, kind="stable")
     edges = np.r_[0, np.cumsum(np.bincount(groups))]
     dev = np.zeros(len(classes), bool)

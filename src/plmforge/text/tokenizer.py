@@ -72,6 +72,7 @@ class SubwordTokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
+        self._templates: dict[int, list[Piece]] = {}
         self.size: int = backend.get_vocab_size()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -94,6 +95,11 @@ class SubwordTokenizer:
         return self._backend.id_to_token(token) or ""
 
     def template(self, sides: int) -> list[Piece]:
+        if sides not in self._templates:
+            self._templates[sides] = self._probe(sides)
+        return self._templates[sides]
+
+    def _probe(self, sides: int) -> list[Piece]:
         probe = self._backend.encode("a", "a" if sides == 2 else None)
         tokens = zip(probe.special_tokens_mask, probe.type_ids, probe.ids, strict=True)
         return [

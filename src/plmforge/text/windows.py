@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from plmforge.text.tokenizer import Piece, Tokenizer
 Text = tuple[str, ...]
 """One text, or a pair."""
 
+Ints = NDArray[np.int64]
 Item = TypeVar("Item")
 
 
@@ -31,6 +33,46 @@ class Windows:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @classmethod
+    def of(
+        cls, ids: NDArray[np.int32], segments: NDArray[np.int8], lengths: Ints, counts: Ints
+    ) -> "Windows":
+        """From the tokens in each window, and the windows in each text."""
+        tokens_at, windows_at = (np.concatenate([[0], np.cumsum(n)]) for n in (lengths, counts))
+        return cls(ids, segments, tokens_at, windows_at, np.diff(tokens_at[windows_at]))
+
+    @cached_property
+    def lengths(self) -> Ints:
+        """Tokens in each window."""
+        return np.diff(self.token_edges)
+
+    def windows_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The windows of some texts, and the place in `rows` of each one's text."""
+        counts = self.window_edges[rows + 1] - self.window_edges[rows]
+        return members(self.window_edges[rows], counts), np.repeat(np.arange(len(rows)), counts)
+
+    def tokens_of(self, windows: Ints) -> Ints:
+        return members(self.token_edges[windows], self.lengths[windows])
+
+    def of_windows(self, windows: Ints, counts: Ints) -> "Windows":
+        """New texts of `counts` windows each."""
+        tokens = self.tokens_of(windows)
+        return Windows.of(self.ids[tokens], self.segments[tokens], self.lengths[windows], counts)
+
+    def select(self, rows: Ints) -> "Windows":
+        return self.of_windows(self.windows_of(rows)[0], np.diff(self.window_edges)[rows])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Windows"]) -> "Windows":
+        fields = ((p.ids, p.segments, p.lengths, np.diff(p.window_edges)) for p in parts)
+        return cls.of(*map(np.concatenate, zip(*fields, strict=True)))
+
+
+def members(starts: Ints, lengths: Ints) -> Ints:
+    """The items of some ranges, one range after another."""
+    shifts = starts - (np.cumsum(lengths) - lengths)
+    return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
 
 
 def in_chunks(

@@ -45,20 +45,22 @@ def give_head_start(network: Network, sources: Sequence[Source]) -> None:
     # Each branch starts silent, so that the layers pass the word vectors on unharmed.
     for part in network.encoder.modules():
         if isinstance(part, FeedForward):
-            part.up.weight.normal_(std=spread)
-            part.down.weight.zero_()
+            _draw(part, up=spread, down=0)
     mixers = [part for part in network.encoder.modules() if isinstance(part, Attention)]
     for depth, mixer in enumerate(mixers):
-        mixer.query.weight.normal_(std=spread / 3)
-        mixer.key.weight.normal_(std=spread / 3)
-        mixer.value.weight.normal_(std=spread)
-        mixer.output.weight.zero_()
+        _draw(mixer, query=spread / 3, key=spread / 3, value=spread, output=0)
         aim_heads(mixer, LATER_OFFSETS if depth else FIRST_OFFSETS)
     if network.config.words:
         network.words.dense.weight.normal_(std=spread)
         # This gives the logits a spread of about 1.6 at any width.
         for name, weight in network.words.norm.named_parameters():
             weight.fill_(1.6 / EMBEDDING_SPREAD / table.shape[1] ** 0.5 * (name == "weight"))
+
+
+def _draw(part: torch.nn.Module, **spreads: float) -> None:
+    for name, spread in spreads.items():
+        weight = part.get_parameter(f"{name}.weight")
+        weight.normal_(std=spread) if spread else weight.zero_()
 
 
 @torch.no_grad()
@@ -77,9 +79,9 @@ def aim_heads(mixer: Attention, offsets: Sequence[int]) -> None:
     lost_one_place_off = (frequencies * (1 - frequencies.cos())).sum() / mixer.positions.width**0.5
     sizes = (frequencies * NEIGHBOUR_MARGIN / lost_one_place_off).sqrt().repeat(2)
     wanted = torch.tensor([offsets[head % len(offsets)] for head in range(mixer.heads)])[:, None]
-    for bias, angles in (mixer.query.bias, wanted * frequencies), (mixer.key.bias, 0 * frequencies):
+    for name, angles in ("query.bias", wanted * frequencies), ("key.bias", 0 * frequencies):
         turned = sizes * torch.cat([angles.cos(), angles.sin()], -1)
-        bias.copy_((turned * (wanted != 0)).flatten())
+        mixer.get_parameter(name).copy_((turned * (wanted != 0)).flatten())
 
 
 def _sample(sources: Sequence[Source]) -> np.ndarray:

@@ -7,10 +7,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from plmforge.nn.network import Network
-from plmforge.objectives.trainee import Trainee
 from plmforge.support.console import note, progress, warn
 from plmforge.support.hardware import Hardware
 from plmforge.tasks.objective import Score
@@ -56,7 +54,7 @@ class Outcome:
 class Loop:
     def __init__(
         self,
-        network: Network | Trainee,
+        network: nn.Module,
         strategy: Strategy,
         course: Course,
         validate: Validate,

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from plmforge.nn.network import Network
 from plmforge.nn.slots import Table
 from plmforge.nn.weights import LAYERS
-from plmforge.objectives.trainee import Trainee
 from plmforge.training import rules
 from plmforge.training.settings import LoopSettings
 
@@ -41,11 +40,9 @@ class _Slot:
 
 
 class Optimizer:
-    """Casts `network` to `dtype`, and keeps the fp32 weights."""
+    """Casts each `Network` in `network` to `dtype`, and keeps the fp32 weights."""
 
-    def __init__(
-        self, network: Network | Trainee, dtype: torch.dtype, settings: LoopSettings
-    ) -> None:
+    def __init__(self, network: nn.Module, dtype: torch.dtype, settings: LoopSettings) -> None:
         self._settings, self._dtype = settings, dtype
         tables = {id(m.weight): m for m in network.modules() if isinstance(m, Table)}
         for table in tables.values():
@@ -61,7 +58,9 @@ class Optimizer:
             pace = HEAD_PACE if matrix and rule != settings.optimizer else 1
             pace = settings.embedding_pace if id(weight) in tables else pace
             self._slots[name] = _Slot(weight, rule, decay, pace, weight.data, mean, square, steps)
-        network.compute_in(dtype)
+        for part in network.modules():
+            if isinstance(part, Network):
+                part.compute_in(dtype)
 
     def weights(self) -> dict[str, Tensor]:
         return {name: slot.master for name, slot in self._slots.items()}

@@ -1,0 +1,196 @@
+"""Measures candidates on one part of the held-out rows, and checks the choice on the other."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from plmforge.checkpoints.bundle import Bundle, Fallback
+from plmforge.compression.budget import Drop
+from plmforge.inference.model import Model
+from plmforge.nn.layout import Ints
+from plmforge.support.console import note
+from plmforge.tasks.predictions import Scores
+from plmforge.tasks.subject import Subject
+from plmforge.text.windows import Text
+
+LEAST_SECONDS, LATENCY_TEXTS = 0.25, 15
+WORTHWHILE_TIME = 0.9
+PASSED_SHARES = np.linspace(0.8, 0.02, 40)
+# A reserve passes on this many times its winner's share of the texts, and this much more.
+RESERVES = ((2.2, 0.08), (1.7, 0.05), (1.3, 0.02))
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str
+    bundle: Bundle
+    scores: Scores
+    """On the rows for choosing, as are the figures below."""
+    texts_per_second: float
+    latency_ms: float
+    fits: bool
+    student: "Candidate | None" = None
+    """The model that answers first, if there is a fallback."""
+    passed: float = 0.0
+    """The share of the texts that reach the fallback."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    chosen: Candidate
+    scores: Scores
+    """On the rows for choosing, and then those for checking."""
+    report: dict[str, Any]
+
+
+class Judge:
+    """Speeds are those of `predict` on this CPU, tokenising included."""
+
+    def __init__(
+        self,
+        source: Bundle,
+        subject: Subject,
+        texts: Sequence[Text],
+        parts: tuple[Ints, Ints],
+        max_drop: float,
+        threads: int,
+    ) -> None:
+        self.subject, self.texts, self.max_drop, self.threads = subject, texts, max_drop, threads
+        self.choice, self.check = parts
+        self.candidates: list[Candidate] = []
+        self.source = self.teacher = self.measure("the source", source)
+        """The teacher is the source in int8."""
+
+    def _open(self, bundle: Bundle) -> Model:
+        return Model(bundle, "cpu", "auto", self.threads)
+
+    def _texts(self, rows: Ints) -> list[Text]:
+        return [self.texts[row] for row in rows]
+
+    def measure(self, name: str, bundle: Bundle, **rest: Any) -> Candidate:
+        model, texts = self._open(bundle), self._texts(self.choice)
+        model.scores(
+            texts if bundle.fallback else texts[: 16 * self.threads]
+        )  # Opens its sessions.
+        passes: list[float] = []
+        while sum(passes) < LEAST_SECONDS and len(passes) < 5:
+            began = time.perf_counter()
+            scores = model.scores(texts)
+            passes.append(time.perf_counter() - began)
+        waits = []
+        for text in texts[:LATENCY_TEXTS]:
+            began = time.perf_counter()
+            model.scores([text])
+            waits.append(time.perf_counter() - began)
+        fits = not self.candidates or self._fits(scores)
+        speed, latency = len(texts) / min(passes), 1000 * median(waits)
+        self.candidates.append(
+            found := Candidate(name, bundle, scores, speed, latency, fits, **rest)
+        )
+        score = self.subject.score(scores, self.choice)
+        note(f"{name[0].upper()}{name[1:]}: {score:.2%}, {speed:,.0f} texts/s.")
+        return found
+
+    def _fits(self, scores: Scores) -> bool:
+        drop = Drop.between(self.subject, scores, self.source.scores, self.choice)
+        return drop.forecast(len(self.check)) <= self.max_drop or not drop.at_stake
+
+    def calibrated(self, bundle: Bundle) -> Bundle:
+        described = bundle.described
+        windows = described.tokenize(self._texts(self.choice))
+        _, outputs = self._open(bundle).outputs(windows, np.arange(len(windows)))
+        config = self.subject.calibrated(described.config, torch.from_numpy(outputs), self.choice)
+        return replace(bundle, described=replace(described, config=config))
+
+    def share_to_pass(self, student: Candidate) -> float:
+        """The least share of its texts that `student` must leave to the teacher to fit."""
+        least, differing = 1.0, -1
+        for share in () if student.fits else PASSED_SHARES:
+            scores = _in_turn(student.scores, self.teacher.scores, _sureness(student, share))
+            count = int(self.subject.differ(scores, self.source.scores).sum())
+            if count != differing and not self._fits(scores):
+                break
+            least, differing = float(share), count
+        return 0.0 if student.fits else least
+
+    def pays(self, student: Candidate, share: float) -> bool:
+        """Whether passing on that share could be faster than the teacher alone."""
+        return share + self.teacher.texts_per_second / student.texts_per_second < WORTHWHILE_TIME
+
+    def with_fallback(self, student: Candidate, share: float) -> Candidate:
+        fallback = Fallback(self.teacher.bundle, _sureness(student, share))
+        bundle, name = (
+            replace(student.bundle, fallback=fallback),
+            f"{student.name}, passing on {share:.0%}",
+        )
+        return self.measure(name, bundle, student=student, passed=share)
+
+    def decide(self, reserves: bool) -> Verdict:
+        """Check the fastest candidate that fits, after the more cautious forms of it.
+
+        The order is fixed before any is checked, and the first failure ends it. So the chance of
+        accepting a model over the budget stays that of one check (Angelopoulos et al. 2021).
+        """
+        winner = max((c for c in self.candidates if c.fits), key=lambda c: c.texts_per_second)
+        first, teacher = winner.student or winner, self.teacher
+        ladder = [(teacher, 0.0)] * (teacher.fits and teacher is not self.source)
+        if winner not in (self.source, teacher):
+            shares = [factor * winner.passed + more for factor, more in RESERVES if reserves]
+            ladder += [(first, s) for s in shares if self.pays(first, s)] + [(first, winner.passed)]
+
+        @cache
+        def answers(candidate: Candidate) -> Scores:
+            return self._open(candidate.bundle).scores(self._texts(self.check))
+
+        def named(student: Candidate, share: float) -> Candidate:
+            is_winner = (student, share) == (first, winner.passed)
+            return winner if is_winner else self.with_fallback(student, share) if share else student
+
+        theirs, checks = answers(self.source), {}
+        passed, ours = None, theirs
+        for student, share in ladder:
+            scores = answers(student)
+            if share:
+                scores = _in_turn(scores, answers(teacher), _sureness(student, share))
+            drop = Drop.between(self.subject, scores, theirs, self.check)
+            if drop.bound > self.max_drop:
+                checks[named(student, share)] = drop
+                break
+            passed, ours = (student, share, drop), scores
+        chosen = named(*passed[:2]) if passed else self.source
+        checks |= {chosen: passed[2]} if passed else {}
+        report = {
+            "metric": self.subject.metric,
+            "max_drop": self.max_drop,
+            "rows": {"choice": len(self.choice), "check": len(self.check)},
+            "candidates": [self._entry(c, c is chosen, checks.get(c)) for c in self.candidates],
+            "worst": self.subject.worst_part(ours, theirs, self.check),
+        }
+        return Verdict(chosen, np.concatenate([chosen.scores, ours]), report)
+
+    def _entry(self, candidate: Candidate, chosen: bool, drop: Drop | None) -> dict[str, Any]:
+        return {
+            "name": candidate.name,
+            "score": self.subject.score(candidate.scores, self.choice),
+            "texts_per_second": candidate.texts_per_second,
+            "latency_ms": candidate.latency_ms,
+            "bytes": candidate.bundle.size,
+            "chosen": chosen,
+            "check": drop
+            and {"drop": drop.seen, "low": drop.seen - drop.margin, "high": drop.bound},
+        }
+
+
+def _sureness(student: Candidate, share: float) -> float:
+    """The best score below which that share of the texts lies. Equal scores go together."""
+    return min(1.0, float(np.quantile(student.scores.max(1), share)) + 1e-6)
+
+
+def _in_turn(first: Scores, fallback: Scores, sureness: float) -> Scores:
+    return np.where(first.max(1, keepdims=True) < sureness, fallback, first)

@@ -1,0 +1,1 @@
+"""ONNX graphs, derived by running the modules of `nn/` on symbols."""

@@ -1,0 +1,80 @@
+"""Runs a network's graphs on the CPU."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
+
+import numpy as np
+
+from plmforge.checkpoints.bundle import Bundle
+from plmforge.inference.engine import Engine, Vectors
+from plmforge.inference.sessions import Session
+from plmforge.nn.layout import Ints
+from plmforge.tasks.batches import pack
+from plmforge.text.windows import Windows
+
+# A pass this small keeps its rows in a core's own cache.
+PASS_TOKENS, FEWEST_PASS_TOKENS = 512, 32
+# A graph holds all of a window's attention scores at once. torch does not.
+LONGEST_WINDOW = 1024
+
+
+class GraphEngine:
+    def __init__(
+        self, bundle: Bundle, precision: str, threads: int, for_long: Callable[[], Engine]
+    ) -> None:
+        self._bundle, self._precision, self._threads = bundle, precision, threads
+        self._for_long = for_long
+        self._sessions: dict[tuple[str, int], Session] = {}
+        self._opening, self._streaming = Lock(), Lock()
+
+    def _session(self, purpose: str, threads: int) -> Session:
+        with self._opening:
+            if (purpose, threads) not in self._sessions:
+                precision = "fp32" if purpose == "head" else self._precision
+                graph, names = self._bundle.graph(purpose, precision)
+                arrays = (
+                    self._bundle.floats if purpose == "head" else self._bundle.arrays(precision)
+                )
+                self._sessions[purpose, threads] = Session(
+                    graph, {name: arrays[name] for name in names}, threads
+                )
+            return self._sessions[purpose, threads]
+
+    def encode(self, texts: Windows, windows: Ints, purpose: str) -> list[Vectors]:
+        lengths = texts.lengths[windows]
+        if long := np.count_nonzero(lengths > LONGEST_WINDOW):
+            rest = self.encode(texts, windows[long:], purpose) if long < len(windows) else []
+            return [*self._for_long().encode(texts, windows[:long], purpose), *rest]
+        # A thread for each pass never waits for another. With few passes, all share each one.
+        total = int(lengths.sum())
+        share = total // (4 * self._threads)
+        in_streams = self._threads > 1 and share >= max(FEWEST_PASS_TOKENS, lengths[0] // 2)
+        session = self._session(purpose, 1 if in_streams else self._threads)
+
+        def run(part: slice) -> Vectors:
+            ids, layout = pack(texts, windows[part])
+            return session(
+                ids=ids,
+                positions=layout.positions,
+                sequences=layout.sequences,
+                lengths=layout.lengths,
+                **layout.features,
+            )
+
+        if not in_streams:
+            return [run(part) for part in _passes(lengths, PASS_TOKENS)]
+        with self._streaming, ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(run, _passes(lengths, min(PASS_TOKENS, share))))
+
+    def head(self, vectors: Vectors) -> Vectors:
+        return self._session("head", 1)(vectors=vectors)
+
+
+def _passes(lengths: Ints, tokens: int) -> list[slice]:
+    """Runs of falling `lengths` that fit `tokens` when attention pads them to their first."""
+    passes, start = [], 0
+    while start < len(lengths):
+        passes.append(slice(start, start + max(1, tokens // int(lengths[start]))))
+        start = passes[-1].stop
+    return passes

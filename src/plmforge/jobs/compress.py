@@ -1,0 +1,77 @@
+"""`compress`: the fastest model that stays within a budget of accuracy."""
+
+import time as clock
+from dataclasses import replace
+
+from plmforge.checkpoints.folder import read_bundle, write_bundle
+from plmforge.inference.model import Model
+from plmforge.jobs.compression_run import CompressionRun
+from plmforge.jobs.inputs import Names
+from plmforge.recipes.compression import method_name, resolve
+from plmforge.support.atomic import NewFolder, PathLike
+from plmforge.support.console import note, warn
+from plmforge.support.hardware import set_up
+from plmforge.support.overrides import Overrides, given_settings
+from plmforge.tasks.metrics import metric_name
+from plmforge.text.columns import Columns
+from plmforge.text.corpus.sources import find_corpora, paths_of
+from plmforge.text.examples import read_examples
+from plmforge.text.tables import Data
+from plmforge.training.settings import with_units
+
+
+def compress(
+    model: PathLike,
+    data: Data,
+    *,
+    out: PathLike,
+    max_drop: float | None = None,
+    method: str | None = None,
+    student: PathLike | None = None,
+    dev: Data = None,
+    corpus: Data = None,
+    text_column: Names = None,
+    pair_column: str | None = None,
+    label_column: str | None = None,
+    metric: str | None = None,
+    time: str | float | None = None,
+    seed: int | None = None,
+    set: Overrides = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    threads: int | None = None,
+) -> Model:
+    """Save in `out`, and return, the fastest model that loses at most `max_drop` points.
+
+    `report["compression"]` holds every candidate. Repeating an interrupted call resumes it.
+    """
+    began, name = clock.monotonic(), method_name(method)
+    given = given_settings(
+        set, max_drop=max_drop, metric=metric and metric_name(metric), time=time, seed=seed
+    )
+    settings, hardware = resolve(name, with_units(given)), set_up(device, precision, threads)
+    corpora = [] if corpus is None else find_corpora(corpus)
+    inputs = [model, student, dev, *paths_of(corpora)]
+    inputs += data if isinstance(data, list | tuple) else [data]
+    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder:
+        source = read_bundle(model)
+        if source.fallback:
+            note(f"{model} is compressed already. This starts again from its larger model.")
+            source = replace(source.fallback.bundle, private=source.private)
+        task = Model(source, "cpu").task
+        if "salt" not in source.private:
+            warn(
+                f"{model} does not record the rows that it was trained on. The budget is judged "
+                "fairly only if none of them is in the data, or if --dev has other rows."
+            )
+        columns = Columns.asked(text_column, pair_column, label=label_column)
+        examples = read_examples(data, columns, task.columns)
+        dev_examples = None if dev is None else read_examples(dev, columns, examples.columns)
+        deadline = began + settings.time
+        run = CompressionRun(source, name, settings, hardware, folder.scratch, deadline, overwrite)
+        bundle = run.run(examples, dev_examples, corpora, student)
+        bundle.described.record["seconds"] = round(clock.monotonic() - began, 1)
+        with folder.publish() as draft:
+            write_bundle(bundle, draft)
+    return Model(bundle, device, precision, threads)

@@ -1,0 +1,113 @@
+"""The rows that compression learns from, and the two parts that it is judged on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from plmforge.checkpoints.model import ClassificationConfig
+from plmforge.checkpoints.seen_rows import was_trained_on
+from plmforge.compression.budget import CHOICE_SHARE, rows_needed
+from plmforge.jobs.splits import known_rows
+from plmforge.nn.layout import Ints
+from plmforge.support.console import note
+from plmforge.support.errors import InputError
+from plmforge.text.corpus.documents import Reading, sample_lines
+from plmforge.text.corpus.sentences import split_sentences
+from plmforge.text.corpus.sources import Corpus
+from plmforge.text.duplicates import plain_form
+from plmforge.text.examples import Examples
+from plmforge.text.split import find_groups
+from plmforge.text.windows import Text
+
+MOST_JUDGED_ROWS, FEWEST_TRAINING_ROWS = 3000, 10
+
+
+class TooFewRows(InputError):
+    def __init__(self, name: str, found: int, max_drop: float) -> None:
+        super().__init__(
+            f"{name} has {found:,} rows to spare that the model was not trained on, and judging a "
+            f"drop of {max_drop:g} needs {rows_needed(max_drop):,}. Add rows, pass --dev, or raise "
+            "--max-drop."
+        )
+
+
+@dataclass(frozen=True)
+class Study:
+    texts: list[Text]
+    classes: Ints
+    train: Ints
+    choice: Ints
+    check: Ints
+
+    @property
+    def held_out(self) -> Ints:
+        return np.concatenate([self.choice, self.check])
+
+
+def plan_study(
+    examples: Examples,
+    dev: Examples | None,
+    task: ClassificationConfig,
+    memories: Sequence[Mapping[str, Any]],
+    max_drop: float,
+    seed: int,
+    affordable_characters: float,
+) -> Study:
+    """No held-out row, nor a near copy of one, is in the models' `memories` or in `train`."""
+    texts, classes = known_rows(examples, task.labels)
+    given = len(texts)
+    if dev:
+        more, dev_classes = known_rows(dev, task.labels)
+        texts, classes = texts + more, np.r_[classes, dev_classes]
+    groups = find_groups(replace(examples, texts=texts), classes)
+    taken = np.logical_or.reduce([was_trained_on(memory, texts) for memory in memories])
+    taken[: given if dev else 0] = True
+    free, needed = np.flatnonzero(~np.isin(groups, groups[taken])), rows_needed(max_drop)
+    affordable = affordable_characters / np.mean([sum(map(len, text)) for text in texts])
+    wanted = max(needed, min(MOST_JUDGED_ROWS, affordable, len(free) if dev else len(texts) // 2))
+    chance = np.random.default_rng(seed)
+    # Groups in a random order, so that each lies whole in one part.
+    free = free[np.argsort(chance.permutation(groups.max() + 1)[groups[free]], kind="stable")]
+    held_out = free[np.isin(groups[free], groups[free[: int(wanted)]])]
+    train = np.setdiff1d(np.arange(given), held_out)
+    if len(held_out) < needed or len(train) < FEWEST_TRAINING_ROWS:
+        spare = min(len(held_out), max(0, len(texts) - FEWEST_TRAINING_ROWS), needed - 1)
+        raise TooFewRows((dev or examples).name, spare, max_drop)
+    chooses = np.isin(groups[held_out], groups[held_out[: int(CHOICE_SHARE * len(held_out))]])
+    if chooses.all():
+        raise InputError(
+            f"The held-out rows of {(dev or examples).name} are all one text, or nearly."
+        )
+    study = Study(texts, classes, chance.permutation(train), held_out[chooses], held_out[~chooses])
+    note(
+        f"Rows: {len(train):,} to learn from. Of those never trained on, {len(study.choice):,} "
+        f"choose among the candidates and {len(study.check):,} check the choice."
+    )
+    return study
+
+
+def unlabelled_texts(
+    corpora: Sequence[Corpus], study: Study, columns: Sequence[str], characters: int
+) -> list[Text]:
+    """Stretches of the corpora that are about as long as the task's texts, and are not held out."""
+    sides = [side for row in study.held_out for side in study.texts[row]]
+    parts = [*sides, *(line for side in sides for line in side.splitlines())]
+    never = {plain_form((part,)) for part in (*parts, *split_sentences(parts))}
+    usual = median(map(len, sides))
+
+    def stretches() -> Iterator[str]:
+        for line in sample_lines(corpora, Reading(usual_column=tuple(columns)), characters):
+            sentences, stretch = split_sentences([line]), ""
+            for sentence in [] if plain_form((line,)) in never else sentences:
+                stretch += "" if plain_form((sentence,)) in never else sentence
+                if len(stretch) >= 0.7 * usual:
+                    yield stretch.strip()
+                    stretch = ""
+            if stretch.strip():
+                yield stretch.strip()
+
+    found = list(stretches())
+    return list(zip(*(found[side:] for side in range(len(study.texts[0]))), strict=False))
