@@ -27,10 +27,10 @@ QUICK = {"epochs": 1, "copies": 0}
 NARROW = {"student.width": 24}
 CHANGES = {
     "adabert": NARROW | {"epochs": 3},
-    "bert-48": {"student.vocabulary": 200, "epochs": 3},
-    "bert-192": {"student.vocabulary": 200},
+    "bert-48": {"student.vocabulary": 20, "epochs": 3},
+    "bert-192": {"student.vocabulary": 20},
     "minibert": NARROW,
-    "pruning": {"student.vocabulary": 230},
+    "pruning": {"student.vocabulary": 40},
     "block-pruning": {"sparsity.block": 8},
 }
 
@@ -130,7 +130,7 @@ def test_pruning_really_removes_heads_neurons_layers_and_tokens(classifier):
     plmforge.compress(classifier, ROWS, method="pruning", max_drop=100, out="small", set=settings)
     before, after = (read_checkpoint(m).config.network for m in (classifier, "small"))
     assert len(after.encoder.layers) == 2
-    assert after.encoder.embedding.vocabulary <= 230
+    assert after.encoder.embedding.vocabulary < before.encoder.embedding.vocabulary / 4
     assert min(layer.mixer.heads for layer in after.encoder.layers) < 4
     assert min(layer.feed_forward.width for layer in after.encoder.layers) < 40
     assert shapes.work(after) < shapes.work(before) / 3
@@ -174,9 +174,10 @@ def test_held_out_rows_teach_nobody(classifier, monkeypatch):
 
     monkeypatch.setattr(compression_run.CompressionRun, "_train", watch)
     corpus = [row["text"].upper() + "." for row in ROWS] + ["a piano song"]
+    corpus += [f"x {row['text']}" for row in ROWS]
     plmforge.compress(classifier, ROWS, corpus=corpus, max_drop=5, out="small", set=QUICK)
     choice, check = ({seen["all"][row][0] for row in seen[part]} for part in ("choice", "check"))
-    taught = {text.lower().rstrip(".") for (text,) in seen["taught"]}
+    taught = {text.lower().rstrip(".").removeprefix("x ") for (text,) in seen["taught"]}
     assert "a piano song" in taught
     assert not choice & check
     assert not (choice | check) & taught
@@ -318,3 +319,43 @@ def test_the_code_in_the_onnx_card_runs(classifier, monkeypatch):
     exec(Path("README.md").read_text().split("```python")[1].split("```")[0], names := {})
     expected = scores_of(plmforge.load(classifier, precision="fp32"), ["some text"])
     np.testing.assert_allclose(names["result"], expected, atol=1e-5)
+
+
+def test_a_named_method_wins_over_a_source_that_is_as_fast(classifier, monkeypatch):
+    measure = judge.Judge.measure
+
+    def slower(self, *arguments, **rest):
+        found = measure(self, *arguments, **rest)
+        object.__setattr__(found, "texts_per_second", 1 / len(self.candidates))
+        return found
+
+    monkeypatch.setattr(judge.Judge, "measure", slower)
+    named = plmforge.compress(classifier, ROWS, method="quantization-aware", out="a", set=QUICK)
+    usual = plmforge.compress(classifier, ROWS, out="b", set=QUICK)
+    assert (chosen(named)["name"] == "the source", chosen(usual)["name"]) == (False, "the source")
+
+
+def test_a_compressed_model_learns_a_new_class_and_keeps_the_old(classifier):
+    plmforge.compress(classifier, ROWS, max_drop=100, out="small", set=QUICK)
+    more = plmforge.train(make_rows(40, ("music",)), model="small", out="more")
+    rows = make_rows(80, ("food", "sport", "travel", "music"), seed=3)
+    assert (
+        np.mean([p["label"] == r["label"] for p, r in zip(more.predict(rows), rows, strict=True)])
+        > 0.85
+    )
+
+
+def test_a_published_model_never_seems_to_know_its_rows(classifier, capsys):
+    plmforge.export(classifier, out="published")
+    for source, out in ("published", "once"), ("once", "twice"):
+        model = plmforge.compress(source, ROWS, method="quantization", out=out)
+        assert "does not record the rows" in capsys.readouterr().err
+        assert model.bundle.precision == "int8"
+
+
+def test_a_threshold_is_set_again_only_for_a_new_model(base):
+    source = plmforge.train(ROWS[:180], model=base, epochs=1, min_precision=0.9, out="model")
+    same = plmforge.compress("model", ROWS, method="quantization", out="same")
+    small = plmforge.compress("model", ROWS, max_drop=100, out="small", set=QUICK)
+    assert same.task.threshold == source.task.threshold != small.task.threshold
+    assert small.report["metrics"]["precision"] >= 0.9

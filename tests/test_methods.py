@@ -286,7 +286,7 @@ def test_a_smaller_vocabulary_keeps_the_used_words_and_reads_the_rest(kind):
     lines = [line for document in make_documents(60) for line in document]
     whole = train_vocabulary(lines, VocabularySettings(kind=kind), 400)
     [used] = whole.encode(["soup an bread"])
-    small, old = restrict_vocabulary(whole, np.array(used), whole.size - 8)
+    small, old = restrict_vocabulary(whole, np.array(used), 8)
     assert small.size < whole.size
     assert old[small.encode(["soup an bread"])[0]].tolist() == used
     tiny, old = restrict_vocabulary(whole, np.array(used), 1)

@@ -13,6 +13,9 @@ from plmforge.checkpoints.model import Checkpoint
 from plmforge.text.duplicates import row_hashes
 from plmforge.text.windows import Text
 
+INCOMPLETE = "incomplete"
+"""Marks a memory that begins after the model's first training."""
+
 
 def was_trained_on(private: Mapping[str, Any], texts: Sequence[Text]) -> NDArray[np.bool_]:
     if "salt" not in private:
@@ -25,7 +28,7 @@ def remember_rows(
 ) -> dict[str, Tensor]:
     """Add a run's rows to those that its base model had already used."""
     salt = base.private.get("salt", torch.tensor(list(secrets.token_bytes(16)), dtype=torch.uint8))
-    private = {"salt": salt}
+    private = {"salt": salt} | {k: t for k, t in base.private.items() if k == INCOMPLETE}
     for name, texts in ("trained_rows", trained), ("dev_rows", dev):
         hashes = row_hashes(texts, salt.numpy().tobytes())
         private[name] = torch.from_numpy(np.union1d(hashes, base.private.get(name, hashes)))

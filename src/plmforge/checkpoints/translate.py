@@ -38,7 +38,10 @@ def write_config(family: Family, network: NetworkConfig, padding_id: int) -> dic
     if not network.encoder.is_plain or network.exits or network.survivors:
         raise refusal
     content = DIALECTS[family.dialect][1](family, network, padding_id)
-    held = read_config(family, content, "The exported config")
+    try:
+        held = read_config(family, content, "The exported config")
+    except InputError:
+        raise refusal from None
     if (
         held.encoder != network.encoder
         or network.words not in (None, held.words)

@@ -11,6 +11,7 @@ import plmforge
 from plmforge.cli import options as shared
 from plmforge.cli.output import (
     print_compression,
+    print_coverage,
     print_metrics,
     print_pretraining,
     print_report,
@@ -133,6 +134,7 @@ def compress(
     report = plmforge.compress(**locals()).report
     print_compression(report["compression"])
     print(f"Saved {out} after {report['seconds']:.0f} s.")
+    print_coverage(report)
 
 
 @app.command()

@@ -15,17 +15,21 @@ def print_report(report: Mapping[str, Any], out: str) -> None:
     if "compression" in report:
         print_compression(report["compression"])
     print(f"Saved {out} after {report['seconds']:.0f} s.")
-    if metrics.get("coverage"):
-        print(
-            f"Scores under {report['threshold']:.3f} get no label: coverage "
-            f"{metrics['coverage']:.1%}, precision {metrics['precision']:.1%}."
-        )
+    print_coverage(report)
     baseline = report["baseline"]
     part = f" (from {baseline['rows']:,} rows)" if baseline["rows"] < rows["train"] else ""
     print(
         f"{metric} on {rows['dev']:,} held-out rows: {metrics[metric]:.2%}. "
         f"TF-IDF baseline{part}: {baseline[metric]:.2%}."
     )
+
+
+def print_coverage(report: Mapping[str, Any]) -> None:
+    if (metrics := report["metrics"]).get("coverage"):
+        print(
+            f"Scores under {report['threshold']:.3f} get no label: coverage "
+            f"{metrics['coverage']:.1%}, precision {metrics['precision']:.1%}."
+        )
 
 
 def print_compression(report: Mapping[str, Any]) -> None:
@@ -35,7 +39,8 @@ def print_compression(report: Mapping[str, Any]) -> None:
     for candidate in candidates:
         print(
             f"{'*' if candidate['chosen'] else ' '} {candidate['name']:{width}}"
-            f"  {candidate['score']:{max(8, len(metric))}.2%}  {candidate['texts_per_second']:8,.0f}"
+            f"  {candidate['score']:{max(8, len(metric))}.2%}"
+            f"  {candidate['texts_per_second']:8,.0f}"
             f"  {candidate['latency_ms']:6.2f}  {candidate['bytes'] / 1e6:6.1f}"
         )
     print(f"Measured on {rows['choice']:,} rows, with {report['threads']} threads. * is saved.")
@@ -43,6 +48,9 @@ def print_compression(report: Mapping[str, Any]) -> None:
     for candidate in candidates:
         if (check := candidate["check"]) and check["high"] > report["max_drop"]:
             print(f"{candidate['name']} failed its check: it may lose {check['high']:.2f}.")
+    if len(candidates) == 1:
+        print("The source runs in int8 already. This copy leaves out its fp32 weights.")
+        return
     if not (check := chosen["check"]):
         print(
             f"No faster model fits a drop of {report['max_drop']:g}, so the source's own answers "

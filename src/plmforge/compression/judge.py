@@ -131,13 +131,16 @@ class Judge:
         )
         return self.measure(name, bundle, student=student, passed=share)
 
-    def decide(self, reserves: bool) -> Verdict:
+    def decide(self, reserves: bool, preferred: Sequence[Candidate] = ()) -> Verdict:
         """Check the fastest candidate that fits, after the more cautious forms of it.
+
+        One of `preferred` wins if any fits, even if it is no faster than the source.
 
         The order is fixed before any is checked, and the first failure ends it. So the chance of
         accepting a model over the budget stays that of one check (Angelopoulos et al. 2021).
         """
-        winner = max((c for c in self.candidates if c.fits), key=lambda c: c.texts_per_second)
+        fitting = [c for c in preferred if c.fits] or [c for c in self.candidates if c.fits]
+        winner = max(fitting, key=lambda c: c.texts_per_second)
         first, teacher = winner.student or winner, self.teacher
         ladder = [(teacher, 0.0)] * (teacher.fits and teacher is not self.source)
         if winner not in (self.source, teacher):

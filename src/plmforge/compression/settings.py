@@ -121,5 +121,10 @@ class Compression(EpochSettings):
         return self
 
     @property
+    def traces(self) -> bool:
+        """Whether a loss looks inside a pass. The student then learns from one window of a text."""
+        return self.matches or self.technique in ("search", "mixed_vocabulary", "exits")
+
+    @property
     def matches(self) -> bool:
         return any(losses and losses.matched for losses in (self.losses, self.opening))

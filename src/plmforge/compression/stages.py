@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from plmforge.compression.int8 import quantised
 from plmforge.compression.judge import Candidate, Judge
 from plmforge.compression.workshop import Workshop
 from plmforge.nn.config import ExitsConfig
+from plmforge.support.errors import InputError
 from plmforge.text.windows import Text
 
 # A stage that another follows gets this share of the time that is left.
@@ -76,7 +78,7 @@ class Stages:
 
     def _prune(self, student: Checkpoint) -> Checkpoint:
         """Cut a little and retrain, for as long as the measured speed says that it pays."""
-        shop, judge, settings = self.shop, self.judge, self.shop.settings
+        shop, settings = self.shop, self.shop.settings
         full, first = shapes.work(shop.teacher.config.network), student.config.network
         room = shapes.work(first)
         targets = [
@@ -93,10 +95,18 @@ class Stages:
                 break
             student = self._train(student, PRUNING_SHARE, None)
             [candidate] = self._offer(student, last=False)
-            own_time = judge.teacher.texts_per_second / candidate.texts_per_second
-            if settings.fallback and own_time / 2 < EXTRA_PASSED * judge.share_to_pass(candidate):
+            if shop.once(partial(self._is_small_enough, candidate)):
                 break
         return self._train(student, 1, None)
+
+    def _is_small_enough(self, student: Candidate) -> bool:
+        judge = self.judge
+        if time.monotonic() + self.shop.replayed_seconds > self.deadline:
+            return True
+        own_time = judge.teacher.texts_per_second / student.texts_per_second
+        return self.shop.settings.fallback and own_time / 2 < EXTRA_PASSED * judge.share_to_pass(
+            student
+        )
 
     def _sparsify(self, start: Checkpoint) -> Checkpoint:
         sparsity = self.shop.settings.sparsity
@@ -115,13 +125,10 @@ class Stages:
     def _offer(self, student: Checkpoint, last: bool = True) -> list[Candidate]:
         shop, judge, settings = self.shop, self.judge, self.shop.settings
         texts, size = shop.pool.texts, settings.student.vocabulary
-        bundle = quantised(Bundle.of(student), texts, np.arange(len(texts)), shop.hardware.device)
         if size and settings.technique != "mixed_vocabulary":
             student = shapes.with_vocabulary(student, texts.ids.astype(np.int64), size)
             texts = student.tokenize(self.texts[:: 1 + len(self.texts) // 1000])
-            bundle = quantised(
-                Bundle.of(student), texts, np.arange(len(texts)), shop.hardware.device
-            )
+        bundle = quantised(Bundle.of(student), texts, np.arange(len(texts)), shop.hardware.device)
         name, network = _name(student) + " (early)" * (not last), student.config.network
         variants = {name: network}
         if network.exits:
@@ -149,7 +156,9 @@ def _with_exits(student: Checkpoint) -> Checkpoint:
     width, depths = network.encoder.width, tuple(range(1, len(network.encoder.order)))
     weights = {f"exits.{depth}.weight": torch.eye(width) for depth in depths}
     weights |= {f"exits.{depth}.bias": torch.zeros(width) for depth in depths}
-    exits = ExitsConfig(depths=depths, sureness=1) if depths else None
+    if not depths:
+        raise InputError("A model of one layer has no early exit.")
+    exits = ExitsConfig(depths=depths, sureness=1)
     return shapes.with_network(student, network.but(exits=exits), student.weights | weights)
 
 

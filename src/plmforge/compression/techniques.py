@@ -113,7 +113,7 @@ class Squeezed(DerivedMatrix):
 
     def __init__(self, matrix: Linear, source: Tensor) -> None:
         super().__init__(matrix)
-        self.source = source
+        self.source = source.detach()
         self.left, self.right = (
             nn.Parameter(nn.init.orthogonal_(source.new_empty(shape), gain=0.7))
             for shape in (
@@ -129,7 +129,7 @@ class Squeezed(DerivedMatrix):
 class SqueezedTable(StandIn):
     def __init__(self, width: int, source: Tensor) -> None:
         super().__init__()
-        self.source, self.right = source, nn.Parameter(principal_directions(source, width))
+        self.source, self.right = source.detach(), nn.Parameter(principal_directions(source, width))
 
     def forward(self, ids: Ints) -> Tensor:
         return rows.lookup(ids, self.source, False) @ self.right

@@ -1,8 +1,9 @@
 """Trains one stage of a student on the one loop."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from plmforge.checkpoints.files import read_json, write_json
 from plmforge.checkpoints.model import Checkpoint
 from plmforge.compression import int8, techniques
 from plmforge.compression.distillation import Lesson, Pupil, Syllabus, normalised
@@ -24,6 +26,7 @@ from plmforge.nn.network import Network
 from plmforge.nn.weights import relayered, ridge_fit
 from plmforge.objectives.matching import Matcher
 from plmforge.objectives.mixed_vocabulary import MixedVocabulary
+from plmforge.support.atomic import new_file
 from plmforge.support.hardware import Hardware
 from plmforge.tasks.batches import by_length
 from plmforge.tasks.objective import Score
@@ -35,6 +38,7 @@ from plmforge.training.strategy import Accumulate
 
 SCORED_TOKENS = 1500
 FEWEST_STEPS = 40
+USUAL_WORK, MOST_PACE = 1e6, 2.5
 
 
 @dataclass
@@ -65,6 +69,14 @@ class Workshop:
         rows = int8.sample_rows(texts, taught, int(share * self.sample_tokens))
         return ((rows[places], batch) for places, batch in by_length(texts, rows, int8.PASS_TOKENS))
 
+    def once(self, decide: Callable[[], bool]) -> bool:
+        """A decision that rests on the clock. A resumed run repeats it, whatever the clock says."""
+        path = self.scratch / f"stage-{self.stages}.json"
+        if not path.exists():
+            with new_file(path, overwrite=True) as draft:
+                write_json(draft, {"decision": decide()})
+        return bool(read_json(path)["decision"])
+
     def train(
         self, student: Checkpoint, deadline: float, technique: str | None, *, foreign: bool
     ) -> Checkpoint:
@@ -74,18 +86,22 @@ class Workshop:
         torch.manual_seed(settings.seed)
         pupil, teacher = self._pupil(student, technique, foreign)
         size = settings.batch_size or max(4, round(settings.batch_tokens / texts.sizes.mean()))
+        least = 0 if "epochs" in settings.model_fields_set else FEWEST_STEPS * size / len(texts)
         settings = settings.but(
             batch_size=size,
-            epochs=max(settings.epochs, FEWEST_STEPS * size / len(texts))
-            if "epochs" not in settings.model_fields_set
-            else settings.epochs,
-            lr=settings.lr * min(2.5, (1e6 / work(student.config.network)) ** 0.5),
+            epochs=max(settings.epochs, least),
+            lr=settings.lr * min(MOST_PACE, (USUAL_WORK / work(student.config.network)) ** 0.5),
             seed=(settings.seed + self.stages) % 2**63,
         )
         assert settings.losses
-        traced = settings.matches or technique in ("search", "mixed_vocabulary", "exits")
         lesson = Lesson(
-            pupil, self.pool, self.subject, settings.losses, teacher, traced, settings.pass_tokens
+            pupil,
+            self.pool,
+            self.subject,
+            settings.losses,
+            teacher,
+            settings.traces,
+            settings.pass_tokens,
         )
         identity = {**self.identity, "student": student.config.network.model_dump()}
         store = RunStore(
@@ -98,7 +114,7 @@ class Workshop:
             Accumulate(pupil, settings.pass_tokens),
         )
         loop = Loop(
-            pupil, strategy, course, lambda: self._score(student, pupil), settings, hardware, store
+            pupil, strategy, course, partial(self._score, student, pupil), settings, hardware, store
         )
         loop.adjust = lambda _, done: pupil.technique.adjust(done)
         if store.started:

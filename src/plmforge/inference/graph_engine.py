@@ -26,7 +26,8 @@ class GraphEngine:
         self._bundle, self._precision, self._threads = bundle, precision, threads
         self._for_long = for_long
         self._sessions: dict[tuple[str, int], Session] = {}
-        self._opening, self._streaming = Lock(), Lock()
+        self._opening = Lock()
+        self._computing = Lock()  # One call already fills the threads that it was given.
 
     def _session(self, purpose: str, threads: int) -> Session:
         with self._opening:
@@ -63,8 +64,9 @@ class GraphEngine:
             )
 
         if not in_streams:
-            return [run(part) for part in _passes(lengths, PASS_TOKENS)]
-        with self._streaming, ThreadPoolExecutor(self._threads) as pool:
+            with self._computing:
+                return [run(part) for part in _passes(lengths, PASS_TOKENS)]
+        with self._computing, ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(run, _passes(lengths, min(PASS_TOKENS, share))))
 
     def head(self, vectors: Vectors) -> Vectors:

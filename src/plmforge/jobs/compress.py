@@ -4,6 +4,7 @@ import time as clock
 from dataclasses import replace
 
 from plmforge.checkpoints.folder import read_bundle, write_bundle
+from plmforge.checkpoints.seen_rows import INCOMPLETE
 from plmforge.inference.model import Model
 from plmforge.jobs.compression_run import CompressionRun
 from plmforge.jobs.inputs import Names
@@ -59,8 +60,10 @@ def compress(
         if source.fallback:
             note(f"{model} is compressed already. This starts again from its larger model.")
             source = replace(source.fallback.bundle, private=source.private)
+        elif "compression" in source.described.record:
+            warn(f"{model} is compressed already. What it loses now adds to what it lost then.")
         task = Model(source, "cpu").task
-        if "salt" not in source.private:
+        if "salt" not in source.private or INCOMPLETE in source.private:
             warn(
                 f"{model} does not record the rows that it was trained on. The budget is judged "
                 "fairly only if none of them is in the data, or if --dev has other rows."

@@ -20,7 +20,8 @@ from plmforge.support.errors import InputError, unknown
 from plmforge.text.windows import Text
 
 FORMATS = ("transformers", "onnx")
-TOLERANCE = 1e-3
+# A last-bit difference between two batches can move an int8 rounding by one step.
+TOLERANCE, INT8_TOLERANCE = 1e-3, 0.02
 PROBES: list[Text] = [
     ("Thanks!",),
     ("My card hasn't arrived, and it's been 12 days. Où est ma carte ? 我的卡在哪里",),
@@ -28,8 +29,8 @@ PROBES: list[Text] = [
     ("A long text fills the whole window. " * 100,),
 ]
 
-Exported = tuple[list[str], float]
-"""What the copy does differently by design, and how far its results are from the source's."""
+Exported = tuple[list[str], float, float]
+"""What the copy does differently by design, its distance from the source, and the limit."""
 
 
 def export(
@@ -52,8 +53,10 @@ def export(
         raise InputError(f"--precision is {precision}, but exports are in fp32 or, for ONNX, int8.")
     write = _to_onnx if kind == "onnx" else _to_transformers
     with NewFolder(out, overwrite=overwrite, inputs=[model]) as folder, folder.publish() as draft:
-        limits, difference = write(model, draft, device, precision, thread_count(threads))
-        if not difference <= TOLERANCE:
+        limits, difference, tolerance = write(
+            model, draft, device, precision, thread_count(threads)
+        )
+        if not difference <= tolerance:
             raise InputError(
                 f"{model} cannot be exported: the copy's results differ by {difference:.2g}."
             )
@@ -74,7 +77,7 @@ def _to_transformers(model: PathLike, draft: Path, device: str, _: str, threads:
         _outputs(Model(_cut(Bundle.of(each), length), device, "fp32", threads), words=True)
         for each in (source, read_checkpoint(draft))
     )
-    return limits, float(np.abs(ours - theirs).max())
+    return limits, float(np.abs(ours - theirs).max()), TOLERANCE
 
 
 def _to_onnx(model: PathLike, draft: Path, _: str, precision: str, threads: int) -> Exported:
@@ -83,6 +86,7 @@ def _to_onnx(model: PathLike, draft: Path, _: str, precision: str, threads: int)
     original = Model(
         _cut(source, readable_length(source.described.config)), "cpu", precision, threads
     )
+    tolerance = INT8_TOLERANCE if precision == "int8" else TOLERANCE
     limits = write_onnx(source, draft, precision)
     tokenizer = tokenizers.Tokenizer.from_file(str(draft / "tokenizer.json"))
     batch = tokenizer.encode_batch([text if text[1:] else text[0] for text in PROBES])
@@ -91,7 +95,7 @@ def _to_onnx(model: PathLike, draft: Path, _: str, precision: str, threads: int)
         attention_mask=np.array([row.attention_mask for row in batch]),
         token_type_ids=np.array([row.type_ids for row in batch]),
     )
-    return limits, float(np.abs(_outputs(original, words=False) - theirs).max())
+    return limits, float(np.abs(_outputs(original, words=False) - theirs).max()), tolerance
 
 
 def _cut(bundle: Bundle, length: int) -> Bundle:

@@ -171,12 +171,6 @@ class FineTune:
             threshold = calibration.find_threshold(
                 confidence, predicted == true, settings.min_precision
             )
-            if threshold == calibration.NEVER:
-                warn(
-                    f"No threshold gives {settings.min_precision:.1%} precision on {len(true):,} "
-                    "held-out rows, so coverage is 0: every label will be null. Add rows, or lower "
-                    "--min-precision."
-                )
         config = start.config.but(
             task=start.config.task.but(temperature=temperature, threshold=threshold)
         )

@@ -10,8 +10,9 @@ from plmforge.nn.config import NetworkConfig
 from plmforge.recipes.pretraining import nominal_speed
 from plmforge.support.console import note
 from plmforge.support.hardware import Hardware
+from plmforge.text.windows import Ints, Windows
 
-CHECKED_TOKENS, SAMPLE_TEXTS = 4000, 500
+CHECKED_TOKENS, CHECKED_LENGTH, SAMPLE_TEXTS = 4000, 128, 500
 # The accuracy that the model itself expects to lose, and the mean shift of its probabilities.
 MOST_LOSS, MOST_SHIFT = 0.002, 0.02
 
@@ -22,12 +23,12 @@ def seconds_to_round(network: NetworkConfig, hardware: Hardware) -> float:
 
 
 def with_int8(bundle: Bundle, splits: Splits, hardware: Hardware) -> Bundle:
-    train, dev = (
-        bundle.described.tokenize(
-            splits.texts[row] for row in rows[:: 1 + len(rows) // SAMPLE_TEXTS]
-        )
-        for rows in (splits.train, splits.dev)
-    )
+    def sample(rows: Ints, length: int | None) -> Windows:
+        texts = (splits.texts[row] for row in rows[:: 1 + len(rows) // SAMPLE_TEXTS])
+        return bundle.described.tokenize(texts, length)
+
+    # The openings of many long texts show more than the whole of a few.
+    train, dev = sample(splits.train, None), sample(splits.dev, CHECKED_LENGTH)
     rounded = int8.quantised(bundle, train, np.arange(len(train)), hardware.device)
     rows = int8.sample_rows(dev, np.arange(len(dev)), CHECKED_TOKENS)
     exact, rough = (

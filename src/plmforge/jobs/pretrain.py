@@ -69,7 +69,7 @@ def pretrain(
     if teacher and not settings.objective.needs_teacher:
         given = {"objective.inherited": {}} | given
     if teacher and settings.from_teacher:
-        given = {"model": str(teacher)} | given
+        given = ({"deepen": 1} if "model" in given else {"model": str(teacher)}) | given
     settings = resolve(name or "fast", given)
     hardware = set_up(device, precision, threads)
     texts = Texts(find_corpora(corpus), () if dev is None else find_corpora(dev))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import median
 from typing import Any
 
@@ -12,12 +13,11 @@ from plmforge.checkpoints.seen_rows import was_trained_on
 from plmforge.compression.budget import CHOICE_SHARE, rows_needed
 from plmforge.jobs.splits import known_rows
 from plmforge.nn.layout import Ints
-from plmforge.support.console import note
 from plmforge.support.errors import InputError
 from plmforge.text.corpus.documents import Reading, sample_lines
 from plmforge.text.corpus.sentences import split_sentences
 from plmforge.text.corpus.sources import Corpus
-from plmforge.text.duplicates import plain_form
+from plmforge.text.duplicates import components, near_links, plain_form
 from plmforge.text.examples import Examples
 from plmforge.text.split import find_groups
 from plmforge.text.windows import Text
@@ -81,18 +81,13 @@ def plan_study(
         raise InputError(
             f"The held-out rows of {(dev or examples).name} are all one text, or nearly."
         )
-    study = Study(texts, classes, chance.permutation(train), held_out[chooses], held_out[~chooses])
-    note(
-        f"Rows: {len(train):,} to learn from. Of those never trained on, {len(study.choice):,} "
-        f"choose among the candidates and {len(study.check):,} check the choice."
-    )
-    return study
+    return Study(texts, classes, chance.permutation(train), held_out[chooses], held_out[~chooses])
 
 
 def unlabelled_texts(
     corpora: Sequence[Corpus], study: Study, columns: Sequence[str], characters: int
 ) -> list[Text]:
-    """Stretches of the corpora that are about as long as the task's texts, and are not held out."""
+    """Stretches of the corpora, about as long as the task's texts, and unlike any held out."""
     sides = [side for row in study.held_out for side in study.texts[row]]
     parts = [*sides, *(line for side in sides for line in side.splitlines())]
     never = {plain_form((part,)) for part in (*parts, *split_sentences(parts))}
@@ -110,4 +105,7 @@ def unlabelled_texts(
                 yield stretch.strip()
 
     found = list(stretches())
+    texts = [(text,) for text in (*sides, *found)]
+    groups = components(len(texts), near_links(texts))
+    found = [*compress(found, ~np.isin(groups[len(sides) :], groups[: len(sides)]))]
     return list(zip(*(found[side:] for side in range(len(study.texts[0]))), strict=False))

@@ -10,7 +10,7 @@ from plmforge.compression.budget import rows_needed
 from plmforge.compression.settings import Compression
 from plmforge.inference.model import Model
 from plmforge.jobs.adapt import adapt, adaptation_recipe
-from plmforge.jobs.compression_run import CompressionRun
+from plmforge.jobs.compression_run import CompressionRun, check_method
 from plmforge.jobs.fine_tune import FineTune
 from plmforge.jobs.inputs import Names
 from plmforge.jobs.int8_default import seconds_to_round, with_int8
@@ -35,6 +35,7 @@ from plmforge.training.settings import with_units
 
 # Shares of --time: for training, if compression follows, and at most for making int8 weights.
 TRAINING_SHARE, ROUNDING_SHARE = 0.5, 0.15
+UNCOMPRESSED = "The model is saved without compression."
 
 
 def train(
@@ -101,10 +102,8 @@ def train(
     compress = compress or max_drop is not None or bool(method or compressing)
     method = method_name(method)
     shrinking = _compression(method, compressing, asked, max_drop) if compress else None
-    limit = asked.time and asked.time * (TRAINING_SHARE if shrinking else 1)
-    deadline = began + (limit or math.inf)
     hardware = set_up(device, precision, threads)
-    recipe = adaptation_recipe(adapting, limit, asked.seed, hardware)
+    adaptation_recipe(adapting, asked.time, asked.seed, hardware)  # Refuses bad settings at once.
     corpora = [] if corpus is None else find_corpora(corpus)
     columns = Columns.asked(text_column, pair_column, label=label_column)
     inputs = [dev, *paths_of(corpora), *(data if isinstance(data, list | tuple) else [data])]
@@ -117,6 +116,15 @@ def train(
         licence = f" (licence {base.origin.licence or 'not stated'})" if base.origin else ""
         note(f"Base model: {name}{licence}: {reason}.")
         check_vocabulary(base.tokenizer, examples.texts, str(name), asked.max_unknown)
+        if shrinking:
+            check_method(method, shrinking, base, None)
+            # A split gives up a quarter of the rows at most.
+            spare = len(dev_examples.texts) if dev_examples else len(examples.texts) // 4
+            if spare < rows_needed(shrinking.max_drop):
+                warn(f"{TooFewRows(examples.name, spare, shrinking.max_drop)} {UNCOMPRESSED}")
+                shrinking = None
+        limit = asked.time and asked.time * (TRAINING_SHARE if shrinking else 1)
+        deadline = began + (limit or math.inf)
         least = 2 * rows_needed(shrinking.max_drop) if shrinking else 0
         splits = make_splits(
             examples, dev_examples, base, asked.seed, task_given=bool(task), least_dev=least
@@ -132,7 +140,7 @@ def train(
                 base,
                 corpora,
                 splits,
-                recipe,
+                adaptation_recipe(adapting, limit, asked.seed, hardware),
                 adapting,
                 hardware,
                 folder.scratch,
@@ -161,7 +169,7 @@ def train(
             run = FineTune(adapted.onto(read_checkpoint(name)), splits, asked, given, hardware)
             store = folder.scratch / "adapted.safetensors"
             finished = adapted.judge(
-                finished, run.run(store, deadline, overwrite=overwrite, keep_state=compress)
+                finished, run.run(store, deadline, overwrite=overwrite, keep_state=bool(shrinking))
             )
             del run
         if dev is None and not shrinking and needs_refit(finished, splits, began, deadline):
@@ -207,7 +215,7 @@ def _compressed(
     try:
         return run.run(train, dev, corpora)
     except TooFewRows as error:
-        warn(f"{error} The model is saved without compression.")
+        warn(f"{error} {UNCOMPRESSED}")
         return run.source
 
 

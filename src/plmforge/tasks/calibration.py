@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plmforge.nn.layout import Ints
+from plmforge.support.console import warn
 
 TEMPERATURES = 0.02, 50.0
 # A one-sided 80% bound.
@@ -55,4 +56,10 @@ def find_threshold(
     bound = (share + Z**2 / (2 * count) - spread) / (1 + Z**2 / count)
     last_of_ties = np.r_[ranked[1:] < ranked[:-1], True]
     holds = np.flatnonzero((bound >= precision) & last_of_ties)
-    return float(ranked[holds[-1]]) if len(holds) else NEVER
+    if len(holds):
+        return float(ranked[holds[-1]])
+    warn(
+        f"No threshold gives {precision:.1%} precision on {len(right):,} held-out rows, so "
+        "coverage is 0: every label will be null. Add rows, or lower --min-precision."
+    )
+    return NEVER

@@ -15,7 +15,8 @@ def restrict_vocabulary(tokenizer: Tokenizer, used: Ints, size: int) -> tuple[To
     """The smaller tokenizer, and the old id of each of its tokens.
 
     Special tokens and single characters always stay. Then come the commonest of `used`, and then
-    the lowest ids, which most vocabularies give to common words.
+    the lowest ids, which most vocabularies give to common words. These get at least half of
+    `size`.
     """
     content = json.loads(tokenizer.to_json())
     model = content["model"]
@@ -31,6 +32,7 @@ def restrict_vocabulary(tokenizer: Tokenizer, used: Ints, size: int) -> tuple[To
         if len(n.removeprefix(prefix).removesuffix(suffix)) == 1 or n.startswith("<0x")
     }
     kept.intersection_update(names)
+    size = max(size, len(kept) + size // 2)  # A vocabulary may have thousands of characters.
     made_from: dict[str, list[str]] = {}
     for left, right in model.get("merges", ()):
         made_from.setdefault(left + right.removeprefix(prefix), []).extend((left, right))
