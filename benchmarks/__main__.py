@@ -5,11 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, pretraining, recipes, streaming, throughput
+from benchmarks import accuracy, compression, inference, pretraining, recipes, streaming, throughput
 from benchmarks.harness import ROOT, Harness
 
 SUITES = ["throughput", "accuracy", "streaming"]
 SUITES += ["time-to-loss", "masked-throughput", "preparation", "recipes", "adaptation"]
+SUITES += ["inference", "engines", "budget", "methods", "distillation"]
 SETS = [*(plan.name for plan in accuracy.PLANS), "few-shot"]
 # Asked in another process: a child's peak memory starts from its parent's, so this one stays small.
 HAS_BF16 = (
@@ -45,3 +46,13 @@ if "recipes" in options.suites:
     recipes.run(harness, options.data, precisions[0])
 if "adaptation" in options.suites:
     recipes.adaptation(harness, options.data)
+if "inference" in options.suites:
+    inference.run(harness, options.data, options.seconds, options.repeats)
+if "engines" in options.suites:
+    inference.engines(harness, options.data, options.seconds)
+if "budget" in options.suites:
+    compression.budget(harness, options.data, options.seconds)
+if "methods" in options.suites:
+    compression.methods(harness, options.data, options.seconds)
+if "distillation" in options.suites:
+    recipes.distillation(harness, options.data)

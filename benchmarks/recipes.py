@@ -7,7 +7,7 @@ from benchmarks.harness import Harness, Result, print_table
 from benchmarks.pretraining import shared_setup
 from benchmarks.sets import prepare
 
-SECONDS, FIRST_STAGE = 45, 15
+SECONDS, FIRST_STAGE, DISTIL_SECONDS = 45, 15, 30
 RECIPES = (
     "fast modernbert roberta bert stackbert lamb albert spanbert structbert electra "
     "token-substitution swapped-words"
@@ -92,3 +92,25 @@ def adaptation(harness: Harness, data: Path) -> None:
         mean = f"{fmean(scores):.1f} ± {stdev(scores) / len(scores) ** 0.5:.1f}" if runs else ""
         rows.append([name, losses, mean, ", ".join(f"{score:.1f}" for score in scores)])
     print_table(["Adaptation", "Held-out loss", "Test accuracy", "Each seed"], rows)
+
+
+def distillation(harness: Harness, data: Path) -> None:
+    """Each student of MiniLM beside the same student untrained, both then fine-tuned."""
+    corpus, _ = shared_setup(harness, data)
+    folder, rows = prepare(data, "banking77", harness.work, share=0.25), []
+    # DistilBERT's teacher needs a masked-word head, which the adaptation suite gives MiniLM.
+    with_head = str(harness.work / "models" / "dapt")
+    for recipe in "distilbert", "tinybert", "minilm", "bert-48", "bert-192":
+        options = {"recipe": recipe, "teacher": with_head if recipe == "distilbert" else MINILM}
+        options |= {} if recipe == "distilbert" else {"set": {"architecture.layers": 3}}
+        scores = []
+        for name, budget in ("untrained", {"steps": 0}), ("distilled", {"time": DISTIL_SECONDS}):
+            out = str(harness.work / "models" / f"{recipe}-{name}")
+            result = harness.run(
+                "pretraining.pretrain", corpus=corpus, out=out, **options, **budget
+            )
+            tuned = harness.run("pretraining.fine_tune", folder=folder, model=out, epochs=1)
+            scores.append(f"{_accuracy(tuned):.1f}")
+        losses = f"{result['loss_before']:.2f} to {result['metrics']['loss']:.2f}"
+        rows.append([recipe, f"{result['tokens']:,}", losses, *scores])
+    print_table(["Recipe", "Tokens", "Held-out loss", "Untrained", "Distilled"], rows)
