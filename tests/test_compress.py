@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from plmforge import InputError
 from plmforge.checkpoints.folder import read_checkpoint
 from plmforge.compression import judge, shapes
 from plmforge.compression.budget import rows_needed
+from plmforge.compression.stages import SURENESS
 from plmforge.compression.workshop import Workshop
 from plmforge.inference.sessions import onnxruntime
 from plmforge.recipes.compression import METHODS
@@ -359,3 +361,26 @@ def test_a_threshold_is_set_again_only_for_a_new_model(base):
     small = plmforge.compress("model", ROWS, max_drop=100, out="small", set=QUICK)
     assert same.task.threshold == source.task.threshold != small.task.threshold
     assert small.report["metrics"]["precision"] >= 0.9
+
+
+@pytest.mark.parametrize("method", ["auto", "tinybert", "power-bert", "lottery-ticket"])
+def test_students_train_in_bf16(classifier, method):
+    options = {"method": method, "max_drop": 100, "precision": "bf16", "set": QUICK}
+    small = plmforge.compress(classifier, ROWS[100:260], out="small", **options)
+    assert chosen(small)["name"] != "the source"
+    assert small.report["metrics"]["accuracy"] > 0.8
+
+
+def test_a_later_exit_is_kept_when_the_earliest_fails(classifier, monkeypatch):
+    between, checks = judge.Drop.between, []
+
+    def third_check_fails(subject, ours, theirs, rows):
+        drop = between(subject, ours, theirs, rows)
+        if len(rows) > 150:  # The part for checking is the larger.
+            checks.append(drop)
+        return replace(drop, seen=200) if len(checks) == 3 else drop
+
+    monkeypatch.setattr(judge.Drop, "between", third_check_fails)
+    options = {"method": "early-exit", "max_drop": 100, "set": QUICK}
+    small = plmforge.compress(classifier, ROWS, out="small", **options)
+    assert small.config.network.exits.sureness == SURENESS[1]

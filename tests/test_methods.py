@@ -135,6 +135,12 @@ def test_pruning_removes_idle_units_and_changes_nothing(family):
     )
 
 
+def test_block_pruning_never_empties_a_matrix():
+    model, name = random_bundle("bert").checkpoint(), "encoder.layers.0.mixer.value.weight"
+    model.weights[name] *= 0.01
+    assert (pruning.sparsified(model, model, 0.5, 8).weights[name] == 0).float().mean() == 0.5
+
+
 def test_kept_neurons_make_up_for_their_twins():
     model, stem = random_bundle("bert").checkpoint(), "encoder.layers.0.feed_forward"
     for leaf in "weight", "bias":
@@ -286,7 +292,7 @@ def test_a_smaller_vocabulary_keeps_the_used_words_and_reads_the_rest(kind):
     lines = [line for document in make_documents(60) for line in document]
     whole = train_vocabulary(lines, VocabularySettings(kind=kind), 400)
     [used] = whole.encode(["soup an bread"])
-    small, old = restrict_vocabulary(whole, np.array(used), 8)
+    small, old = restrict_vocabulary(whole, np.array(used), 24)
     assert small.size < whole.size
     assert old[small.encode(["soup an bread"])[0]].tolist() == used
     tiny, old = restrict_vocabulary(whole, np.array(used), 1)

@@ -32,3 +32,12 @@ def test_a_stored_encoder_fills_masks_as_it_did_and_trains_on(corpus):
         assert model.predict(text)[0]["masks"] == [pytest.approx(expected, abs=1e-4)]
     more = plmforge.pretrain(corpus, model=folder, out="more", steps=1, set=BRIEF).report
     assert more["loss_before"] == pytest.approx(model.report["metrics"]["loss"], abs=0.01)
+
+
+def test_a_stored_compressed_model_predicts_as_it_did_and_trains_on():
+    folder = STORED / "version-1-compressed"
+    model = plmforge.load(folder)
+    assert (model.bundle.precision, model.bundle.fallback.bundle.precision) == ("int8", "int8")
+    for text, expected in json.loads(folder.with_suffix(".json").read_text()).items():
+        assert model.predict(text) == [pytest.approx(expected, abs=0.02)]
+    assert plmforge.train(make_rows(60), model=folder, out="more").labels == model.labels

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from plmforge.compression.pool import Pool
-from plmforge.compression.settings import Losses
+from plmforge.compression.settings import Compression, Losses
 from plmforge.compression.techniques import Passed, Technique
 from plmforge.nn.layout import Ints, Trace
 from plmforge.nn.network import Network
@@ -18,7 +18,6 @@ from plmforge.tasks.batches import make_batch
 from plmforge.tasks.objective import Objective, Term
 from plmforge.tasks.subject import Subject
 from plmforge.training.schedule import Order
-from plmforge.training.settings import EpochSettings
 
 
 class Pupil(nn.Module):
@@ -43,9 +42,7 @@ class Lesson:
     losses: Losses
     teacher: Network | None
     """Only matched layers need it to run. Its answers are in the pool."""
-    traced: bool
-    """Whether a loss looks inside a pass. Each text then has one window."""
-    pass_tokens: int
+    settings: Compression
 
     @property
     def sizes(self) -> Ints:
@@ -59,14 +56,10 @@ class Lesson:
     def loss_sums(self, rows: Ints) -> Mapping[str, Tensor]:
         pupil, network, losses = self.pupil, self.pupil.network, self.losses
         sums: dict[str, Tensor] = {}
-        if self.traced:
-            [pack], trace = (
-                make_batch(self.pool.texts, rows, int(self.sizes[rows].sum())).packs,
-                Trace(),
-            )
-            vectors = network.pool_windows(
-                pack.ids, pack.layout.traced(trace), network.config.pooling
-            )
+        if self.settings.traces:
+            [pack] = make_batch(self.pool.texts, rows, int(self.sizes[rows].sum())).packs
+            pooling, trace = network.config.pooling, Trace()
+            vectors = network.pool_windows(pack.ids, pack.layout.traced(trace), pooling)
             passed = Passed(pack, trace, partial(self._task_loss, rows=rows))
             if (extra := pupil.technique.loss_sum(network, passed)) is not None:
                 sums["technique"] = extra
@@ -74,14 +67,13 @@ class Lesson:
                 self.teacher.encoder(pack.ids, pack.layout.traced(theirs := Trace()))
                 sums |= pupil.matcher(losses.matched, trace, theirs, pack.layout.lengths)
         else:
-            vectors = network.pool(make_batch(self.pool.texts, rows, self.pass_tokens))
+            vectors = network.pool(make_batch(self.pool.texts, rows, self.settings.pass_tokens))
         sums["task"] = self._task_loss(network.head(vectors), rows)
         if losses.vectors:
             taught = np.flatnonzero(rows < len(self.pool.outputs))
             wanted = normalised(self.pool.vectors[rows[taught]].to(vectors))
-            sums["vectors"] = (
-                (pupil.widen(normalised(vectors[taught])) - wanted).square().mean(1).sum()
-            )
+            gaps = pupil.widen(normalised(vectors[taught])) - wanted
+            sums["vectors"] = gaps.square().mean(1).sum()
         return sums
 
     def _task_loss(self, outputs: Tensor, rows: Ints) -> Tensor:
@@ -102,14 +94,13 @@ class Lesson:
 class Syllabus(Order):
     """A `Course` whose first half may have losses of its own."""
 
-    def __init__(self, lesson: Lesson, opening: Losses | None, settings: EpochSettings) -> None:
-        pool, first = lesson.pool, opening or lesson.losses
-        uses_unlabelled = any(
+    def __init__(self, lesson: Lesson) -> None:
+        first = lesson.settings.opening or lesson.losses
+        imitates = any(
             each.outputs or each.vectors or each.matched for each in (first, lesson.losses)
         )
-        super().__init__(
-            lesson, np.flatnonzero((pool.labelled >= 0) | bool(uses_unlabelled)), settings
-        )
+        rows = np.flatnonzero((lesson.pool.labelled >= 0) | imitates)
+        super().__init__(lesson, rows, lesson.settings)
         self._opening = replace(lesson, losses=first)
 
     def lesson(self, step: int, done: float) -> tuple[Objective, Ints]:

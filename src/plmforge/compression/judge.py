@@ -39,6 +39,8 @@ class Candidate:
     """The model that answers first, if there is a fallback."""
     passed: float = 0.0
     """The share of the texts that reach the fallback."""
+    cautious: tuple["Candidate", ...] = ()
+    """The same weights with later exits, the latest first."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Judge:
         self.choice, self.check = parts
         self.candidates: list[Candidate] = []
         self.source = self.teacher = self.measure("the source", source)
-        """The teacher is the source in int8."""
+        """The teacher is the source, in int8 if that fits the budget."""
 
     def _open(self, bundle: Bundle) -> Model:
         return Model(bundle, "cpu", "auto", self.threads)
@@ -75,9 +77,8 @@ class Judge:
 
     def measure(self, name: str, bundle: Bundle, **rest: Any) -> Candidate:
         model, texts = self._open(bundle), self._texts(self.choice)
-        model.scores(
-            texts if bundle.fallback else texts[: 16 * self.threads]
-        )  # Opens its sessions.
+        # A first call opens the sessions, and is not timed.
+        model.scores(texts if bundle.fallback else texts[: 16 * self.threads])
         passes: list[float] = []
         while sum(passes) < LEAST_SECONDS and len(passes) < 5:
             began = time.perf_counter()
@@ -90,12 +91,10 @@ class Judge:
             waits.append(time.perf_counter() - began)
         fits = not self.candidates or self._fits(scores)
         speed, latency = len(texts) / min(passes), 1000 * median(waits)
-        self.candidates.append(
-            found := Candidate(name, bundle, scores, speed, latency, fits, **rest)
-        )
+        self.candidates.append(Candidate(name, bundle, scores, speed, latency, fits, **rest))
         score = self.subject.score(scores, self.choice)
         note(f"{name[0].upper()}{name[1:]}: {score:.2%}, {speed:,.0f} texts/s.")
-        return found
+        return self.candidates[-1]
 
     def _fits(self, scores: Scores) -> bool:
         drop = Drop.between(self.subject, scores, self.source.scores, self.choice)
@@ -125,10 +124,8 @@ class Judge:
 
     def with_fallback(self, student: Candidate, share: float) -> Candidate:
         fallback = Fallback(self.teacher.bundle, _sureness(student, share))
-        bundle, name = (
-            replace(student.bundle, fallback=fallback),
-            f"{student.name}, passing on {share:.0%}",
-        )
+        bundle = replace(student.bundle, fallback=fallback)
+        name = f"{student.name}, passing on {share:.0%}"
         return self.measure(name, bundle, student=student, passed=share)
 
     def decide(self, reserves: bool, preferred: Sequence[Candidate] = ()) -> Verdict:
@@ -145,6 +142,7 @@ class Judge:
         ladder = [(teacher, 0.0)] * (teacher.fits and teacher is not self.source)
         if winner not in (self.source, teacher):
             shares = [factor * winner.passed + more for factor, more in RESERVES if reserves]
+            ladder += [(sibling, 0.0) for sibling in first.cautious if sibling.fits]
             ladder += [(first, s) for s in shares if self.pays(first, s)] + [(first, winner.passed)]
 
         @cache

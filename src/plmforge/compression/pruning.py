@@ -129,19 +129,21 @@ def _keep(weights: Weights, last: str, firsts: tuple[str, ...], usage: Usage, co
 
 
 def sparsified(judged: Checkpoint, values: Checkpoint, share: float, block: int) -> Checkpoint:
-    """`values`, with zeros where `judged` has its smallest blocks, over all layers."""
-    names = [name for name, w in judged.weights.items() if name.startswith(LAYERS) and w.ndim > 1]
+    """`values`, with zeros where `judged` has its smallest weights, or blocks of them."""
     sizes = {
-        name: functional.avg_pool2d(
-            judged.weights[name].abs()[None].float(), block, ceil_mode=True
-        )[0]
-        for name in names
+        name: functional.avg_pool2d(weight.abs()[None].float(), block, ceil_mode=True)[0]
+        for name, weight in judged.weights.items()
+        if name.startswith(LAYERS) and weight.ndim > 1
     }
-    every = torch.cat([size.flatten() for size in sizes.values()])
-    limit = every.kthvalue(max(1, round(share * len(every)))).values
+    # A matrix's blocks are so alike that one ranking of them all would empty whole matrices.
+    groups = [[name] for name in sizes] if block > 1 else [list(sizes)]
     weights = dict(values.weights)
-    for name, size in sizes.items():
-        rows, columns = weights[name].shape
-        kept = (size > limit).repeat_interleave(block, 0).repeat_interleave(block, 1)
-        weights[name] = weights[name] * kept[:rows, :columns]
+    for names in groups:
+        ranked = torch.cat([sizes[name].flatten() for name in names])
+        lost = min(round(share * len(ranked)), len(ranked) - 1)
+        limit = ranked.kthvalue(lost).values if lost else -1
+        for name in names:
+            rows, columns = weights[name].shape
+            kept = (sizes[name] > limit).repeat_interleave(block, 0).repeat_interleave(block, 1)
+            weights[name] = weights[name] * kept[:rows, :columns]
     return replace(values, weights=weights)

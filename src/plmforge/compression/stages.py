@@ -39,11 +39,9 @@ class Stages:
         """Offer the judge each student that is worth a look. `start` is in place of the teacher."""
         shop, settings = self.shop, self.shop.settings
         torch.manual_seed(settings.seed)
-        student = shapes.shaped(start or shop.teacher, settings.student)
-        narrow = (
-            student.config.network.encoder.width
-            < (start or shop.teacher).config.network.encoder.width
-        )
+        source = start or shop.materials.teacher
+        student = shapes.shaped(source, settings.student)
+        narrow = student.config.network.encoder.width < source.config.network.encoder.width
         self.foreign = bool(start) or narrow
         if narrow:
             student.weights["head.output.weight"].zero_()
@@ -67,19 +65,21 @@ class Stages:
         return self.shop.train(student, deadline, technique, foreign=self.foreign)
 
     def _with_own_vocabulary(self, student: Checkpoint) -> Checkpoint:
-        pool, size = self.shop.pool, self.shop.settings.student.vocabulary
+        pool, size = self.shop.materials.pool, self.shop.settings.student.vocabulary
         assert size
         student = shapes.with_vocabulary(student, pool.texts.ids.astype(np.int64), size)
         # The pool has the first of the texts, and then those labelled ones that are left.
         taught = len(pool.outputs)
         texts = [*self.texts[:taught], *(self.judge.texts[row] for row in pool.labelled[taught:])]
-        self.shop.pool = replace(pool, texts=student.tokenize(texts, student.config.window))
+        self.shop.materials.pool = replace(
+            pool, texts=student.tokenize(texts, student.config.window)
+        )
         return student
 
     def _prune(self, student: Checkpoint) -> Checkpoint:
         """Cut a little and retrain, for as long as the measured speed says that it pays."""
         shop, settings = self.shop, self.shop.settings
-        full, first = shapes.work(shop.teacher.config.network), student.config.network
+        full, first = shapes.work(shop.materials.teacher.config.network), student.config.network
         room = shapes.work(first)
         targets = [
             full / speedup for speedup in sorted(settings.speedups) if full / speedup < 0.9 * room
@@ -87,10 +87,9 @@ class Stages:
         for work in [room] * self.foreign + targets:
             if work < room:
                 depth = max(1, round(len(first.encoder.order) * (work / room) ** 0.5))
-                batches = (batch for _, batch in shop.sample(IMPORTANCE_SHARE))
-                student = pruning.pruned(
-                    student, pruning.measure_usage(shop.open(student), batches, depth), work
-                )
+                batches = (batch for _, batch in shop.materials.sample(IMPORTANCE_SHARE))
+                usage = pruning.measure_usage(shop.materials.open(student), batches, depth)
+                student = pruning.pruned(student, usage, work)
             if work == min([room, *targets]):
                 break
             student = self._train(student, PRUNING_SHARE, None)
@@ -104,9 +103,8 @@ class Stages:
         if time.monotonic() + self.shop.replayed_seconds > self.deadline:
             return True
         own_time = judge.teacher.texts_per_second / student.texts_per_second
-        return self.shop.settings.fallback and own_time / 2 < EXTRA_PASSED * judge.share_to_pass(
-            student
-        )
+        passed = judge.share_to_pass(student) if self.shop.settings.fallback else 0
+        return own_time / 2 < EXTRA_PASSED * passed
 
     def _sparsify(self, start: Checkpoint) -> Checkpoint:
         sparsity = self.shop.settings.sparsity
@@ -124,7 +122,7 @@ class Stages:
 
     def _offer(self, student: Checkpoint, last: bool = True) -> list[Candidate]:
         shop, judge, settings = self.shop, self.judge, self.shop.settings
-        texts, size = shop.pool.texts, settings.student.vocabulary
+        texts, size = shop.materials.pool.texts, settings.student.vocabulary
         if size and settings.technique != "mixed_vocabulary":
             student = shapes.with_vocabulary(student, texts.ids.astype(np.int64), size)
             texts = student.tokenize(self.texts[:: 1 + len(self.texts) // 1000])
@@ -136,15 +134,11 @@ class Stages:
                 f"{name}, leaving at {s:g}": network.but(exits=network.exits.but(sureness=s))
                 for s in SURENESS
             }
-        found = []
+        found: list[Candidate] = []
         for name, variant in variants.items():
             described = replace(bundle.described, config=student.config.but(network=variant))
-            found.append(
-                judge.measure(
-                    name,
-                    judge.calibrated(replace(bundle.compact(), described=described, graphs={})),
-                )
-            )
+            offered = replace(bundle.compact(), described=described, graphs={})
+            found.append(judge.measure(name, judge.calibrated(offered), cautious=tuple(found)))
             share = judge.share_to_pass(found[-1]) if settings.fallback and last else 0
             if share and judge.pays(found[-1], share):
                 judge.with_fallback(found[-1], share)
@@ -154,10 +148,10 @@ class Stages:
 def _with_exits(student: Checkpoint) -> Checkpoint:
     network = student.config.network
     width, depths = network.encoder.width, tuple(range(1, len(network.encoder.order)))
-    weights = {f"exits.{depth}.weight": torch.eye(width) for depth in depths}
-    weights |= {f"exits.{depth}.bias": torch.zeros(width) for depth in depths}
     if not depths:
         raise InputError("A model of one layer has no early exit.")
+    weights = {f"exits.{depth}.weight": torch.eye(width) for depth in depths}
+    weights |= {f"exits.{depth}.bias": torch.zeros(width) for depth in depths}
     exits = ExitsConfig(depths=depths, sureness=1)
     return shapes.with_network(student, network.but(exits=exits), student.weights | weights)
 

@@ -20,6 +20,7 @@ from plmforge.compression import shapes
 from plmforge.compression.int8 import quantised
 from plmforge.compression.judge import Judge, Verdict
 from plmforge.compression.pool import Pool, teach
+from plmforge.compression.pupils import Materials
 from plmforge.compression.settings import Compression
 from plmforge.compression.stages import Stages
 from plmforge.compression.workshop import Workshop
@@ -146,10 +147,9 @@ class CompressionRun:
         start: Checkpoint | None,
     ) -> None:
         settings, teacher, hardware = self.settings, self.source.checkpoint(), self.hardware
+        data = repr((texts, study.classes[labelled].tolist())).encode()
         identity = {
-            "data": hashlib.sha256(
-                repr((texts, study.classes[labelled].tolist())).encode()
-            ).hexdigest(),
+            "data": hashlib.sha256(data).hexdigest(),
             "model": teacher.fingerprint(),
             "student": start and start.fingerprint(),
             **settings.model_dump(exclude=FREE_SETTINGS),
@@ -166,25 +166,12 @@ class CompressionRun:
                 stale.unlink()
             pool, seconds = self._ask(judge.teacher.bundle, texts, labelled, deadline)
             store.save(pool.state(), {"seconds": seconds})
-        tokens = int(
-            np.clip(
-                SAMPLE_SHARE * self._affordable_tokens(hardware.device),
-                FEWEST_SAMPLE_TOKENS,
-                MOST_SAMPLE_TOKENS,
-            )
-        )
+        tokens = int(SAMPLE_SHARE * self._affordable_tokens(hardware.device))
+        tokens = min(max(tokens, FEWEST_SAMPLE_TOKENS), MOST_SAMPLE_TOKENS)
+        materials = Materials(teacher, pool, hardware.device, tokens)
         watched = [study.texts[row] for row in study.choice], study.choice
-        identity["pool"] = len(pool.outputs)
         shop = Workshop(
-            teacher,
-            pool,
-            judge.subject,
-            watched,
-            settings,
-            hardware,
-            self.scratch,
-            identity,
-            tokens,
+            materials, judge.subject, watched, settings, hardware, self.scratch, identity
         )
         Stages(shop, judge, texts, deadline).run(start)
 

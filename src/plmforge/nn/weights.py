@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from plmforge.nn.config import NetworkConfig, PreNormLayerConfig
-from plmforge.nn.kernels import Linear
 from plmforge.nn.network import Network
 
 Weights = dict[str, Tensor]
@@ -52,13 +50,13 @@ def relayered(
     return result, copies
 
 
-def ridge_fit(layer: nn.Linear | Linear, inputs: Tensor, targets: Tensor) -> None:
+def ridge_fit(layer: nn.Module, inputs: Tensor, targets: Tensor) -> None:
     """Set a matrix and its bias to predict `targets`."""
-    assert layer.bias is not None
     centred = inputs - inputs.mean(0)
     moments = centred.T @ centred
     # The fewer the rows beside the width, the stronger the penalty.
     ridge = moments.diagonal().mean().clamp(min=1e-6) * (0.01 + 0.1 * len(moments) / len(inputs))
     moments.diagonal().add_(ridge)
-    layer.weight.data = torch.linalg.solve(moments, centred.T @ targets).T.contiguous()
-    layer.bias.data = targets.mean(0) - functional.linear(inputs.mean(0), layer.weight.data)
+    weight = torch.linalg.solve(moments, centred.T @ targets).T.contiguous()
+    layer.get_parameter("weight").data = weight
+    layer.get_parameter("bias").data = targets.mean(0) - weight @ inputs.mean(0)

@@ -66,7 +66,7 @@ METHODS: dict[str, Recipe] = {
     "quantization-aware": TAUGHT | {"technique": "rounding", "lr": 1e-4, "epochs": 1},
     "low-rank": TAUGHT | {"student.rank": 0.25, "losses.vectors": 2},
     "weight-squeezing": TAUGHT | {"student.breadth": 0.25, "technique": "squeezing", "epochs": 20},
-    "power-bert": TAUGHT | {"student.survivors": 0.15},
+    "power-bert": TAUGHT | {"student.survivors": 0.4},
     "early-exit": TAUGHT | {"technique": "exits"},
 }
 
