@@ -34,7 +34,8 @@ LARGE_MODELS = [
     "name", [ENGLISH, *(pytest.param(name, marks=pytest.mark.large) for name in LARGE_MODELS)]
 )
 def test_real_models_match_transformers(name):
-    reference = transformers.AutoModel.from_pretrained(name)
+    # In fp64, because on the long pair transformers' own fp32 RoBERTa is off by 2e-4.
+    reference = transformers.AutoModel.from_pretrained(name).double()
     texts = TEXTS[:3] if name == MULTILINGUAL else TEXTS  # Its window is 128 tokens.
     assert_states_match(name, reference, [(text,) for text in texts])
     assert_states_match(name, reference, list(zip(texts, reversed(texts), strict=True)))
