@@ -230,6 +230,7 @@ def test_an_unsure_student_passes_texts_to_its_teacher(classifier, monkeypatch):
     small = plmforge.compress(classifier, ROWS, max_drop=3, out="small", set=QUICK)
     assert "passing on" in chosen(small)["name"]
     assert chosen(small)["check"]["high"] <= 3
+    assert not load_file("small/fallback/private.safetensors")
     rows = make_rows(60, seed=7)
     texts = [row["text"] for row in rows]
     ours, theirs = (scores_of(plmforge.load(m), texts) for m in ("small", classifier))

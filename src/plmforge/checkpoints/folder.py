@@ -173,4 +173,5 @@ def write_bundle(bundle: Bundle, folder: Path) -> None:
     files.write_json(folder / RUNTIME_FILE, runtime.model_dump())
     write_card(described, folder, "plmforge")
     if bundle.fallback:
-        write_bundle(bundle.fallback.bundle, folder / FALLBACK_FOLDER)
+        # The rows are remembered once, in the file that users are told to delete before sharing.
+        write_bundle(replace(bundle.fallback.bundle, private={}), folder / FALLBACK_FOLDER)
