@@ -69,7 +69,7 @@ def _shares_otherwise(family: Family, encoder: TransformerConfig) -> bool:
 
 
 def readable_length(config: ModelConfig) -> int:
-    """The longest input on which transformers and plmforge agree."""
+    """The longest input that is read in one window. Exports read no more."""
     return min(config.window, config.max_length or config.window)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, partial
 from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
@@ -43,18 +43,18 @@ class Model:
         self.bundle, self.config = bundle, bundle.described.config
         self.report: dict[str, Any] = bundle.described.record
         """The settings and scores of the run that made it."""
-        self.threads = threads = thread_count(threads)
+        threads = thread_count(threads)
         on_graphs = runs_on_graphs(bundle, device, precision)
         # Vectors are stored and compared across machines, so they must not depend on this one.
         exact = "fp32" if precision == "auto" else precision
         if on_graphs:
-            self._on_torch = _TorchWhenNeeded(bundle, "cpu", "fp32", threads)
+            self._on_torch = cache(partial(_open_on_torch, bundle, "cpu", "fp32", threads))
             answering = bundle.precision if precision == "auto" else precision
             self._answering: Engine = GraphEngine(bundle, answering, threads, self._on_torch)
             self._embedding: Engine = GraphEngine(bundle, exact, threads, self._on_torch)
         else:
             wanted = precision if self.config.task else exact
-            self._on_torch = _TorchWhenNeeded(bundle, device, wanted, threads)
+            self._on_torch = cache(partial(_open_on_torch, bundle, device, wanted, threads))
             self._answering = self._embedding = self._on_torch()
         if bundle.fallback:
             larger = bundle.fallback.bundle
@@ -162,19 +162,11 @@ class Model:
         return (vector for _, vector in _overlapped(embed, enumerate(texts)))
 
 
-class _TorchWhenNeeded:
-    def __init__(self, bundle: Bundle, device: str, precision: str, threads: int) -> None:
-        self._bundle, self._asked = bundle, (device, precision, threads)
+def _open_on_torch(bundle: Bundle, device: str, precision: str, threads: int) -> "TorchEngine":
+    from plmforge.inference.torch_engine import TorchEngine
+    from plmforge.support.hardware import set_up
 
-    @cached_property
-    def _engine(self) -> "TorchEngine":
-        from plmforge.inference.torch_engine import TorchEngine
-        from plmforge.support.hardware import set_up
-
-        return TorchEngine(self._bundle, set_up(*self._asked))
-
-    def __call__(self) -> "TorchEngine":
-        return self._engine
+    return TorchEngine(bundle, set_up(device, precision, threads))
 
 
 def _overlapped(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import plmforge
 from plmforge.checkpoints.bundle import Bundle, as_tensors
+from plmforge.checkpoints.export import readable_length
 from plmforge.checkpoints.folder import read_checkpoint
 from plmforge.checkpoints.model import Checkpoint, ClassificationConfig
 from plmforge.checkpoints.seen_rows import INCOMPLETE, remember_rows, was_trained_on
@@ -179,7 +180,7 @@ class CompressionRun:
         self, teacher: Bundle, texts: list[Text], labelled: np.ndarray, deadline: float
     ) -> tuple[Pool, float]:
         settings, config, began = self.settings, teacher.described.config, time.monotonic()
-        limit = min(config.window, config.max_length or config.window) if settings.traces else None
+        limit = readable_length(config) if settings.traces else None
         device = str(self.hardware.device)
         pool = teach(
             Model(teacher, device, "auto", self.hardware.threads),
