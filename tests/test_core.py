@@ -87,7 +87,8 @@ def test_a_text_does_not_see_its_neighbours(opened):
     assert torch.equal(network.pool(make_batch(other, np.arange(5), 10_000))[1:], together[1:])
 
 
-def test_only_the_tokens_and_depths_asked_for_are_computed(tmp_path):
+def test_only_the_tokens_and_depths_asked_for_are_computed(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "fp32_needs_onednn", lambda: False)  # It would add filler rows.
     reference = save_reference(tmp_path, "bert")
     checkpoint, network = open_network(tmp_path)
     [pack] = make_batch(checkpoint.tokenize(TEXTS[2:3]), np.arange(1), 100).packs

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from plmforge.nn.kernels import dropout
+from plmforge.nn.flash import DeviceLayout, flash
+from plmforge.nn.kernels import dropout, sent
 from plmforge.nn.layout import Ints, Layout, members
 
 # A block ends when its padding costs more than another block's calls, or when its scores
@@ -72,10 +73,7 @@ class _Side:
         targets = np.full(self.rows * heads, -1)
         targets[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
         self.there, self.back = (
-            _Gather(
-                torch.as_tensor(rows.clip(0), device=like.device),
-                torch.as_tensor(np.flatnonzero(rows < 0), device=like.device),
-            )
+            _Gather(sent(rows.clip(0), like), sent(np.flatnonzero(rows < 0), like))
             for rows in (sources, targets)
         )
 
@@ -98,7 +96,7 @@ class _Plan:
         self.key_rows: Tensor | None = None
         if radius is not None and keys.lengths.max() > 2 * (max(radius, SHORTEST_BAND) + radius):
             queries, keys, rows = _bands(queries, keys, radius)
-            self.key_rows = torch.as_tensor(rows, device=like.device)
+            self.key_rows = sent(rows, like)
         groups = _group(queries.lengths, keys.lengths, heads, like.is_cpu)
         self.keys = _Side(keys, groups, heads, like)
         self.queries = self.keys if queries is keys else _Side(queries, groups, heads, like)
@@ -109,7 +107,7 @@ class _Plan:
             allowed = keys.pattern(asking[:, :, None], asked[:, None]) & real[:, None]
             if radius is not None:
                 allowed = allowed & (np.abs(asking[:, :, None] - asked[:, None]) <= radius)
-            bias = torch.from_numpy(np.where(allowed, np.float32(0), np.float32(-1e30)))
+            bias = sent(np.where(allowed, np.float32(0), np.float32(-1e30)), like)
             self.biases.append(None if allowed.all() else bias[:, None].to(like))
 
 
@@ -160,7 +158,7 @@ def pair_scores(left: Tensor, right: Tensor, layout: Layout) -> list[tuple[Tenso
     """
     side = _plan(layout, layout, None, left).keys
     return [
-        (a.float() @ b.float().mT * a.shape[-1] ** -0.5, torch.as_tensor(real, device=a.device))
+        (a.float() @ b.float().mT * a.shape[-1] ** -0.5, sent(real, a))
         for a, b, real in zip(side.spread(left), side.spread(right), side.real, strict=True)
     ]
 
@@ -183,11 +181,13 @@ def attend(
     key: Tensor,
     value: Tensor,
     queries: Layout,
-    keys: Layout,
+    keys: Layout | DeviceLayout,
     rate: float,
     radius: int | None = None,
 ) -> Tensor:
     """Attention within each sequence: `[rows, heads, width]` to `[query rows, heads × width]`."""
+    if isinstance(keys, DeviceLayout):
+        return flash(query, key, value, keys, rate, radius)
     plan = _plan(queries, keys, radius, query)
     if plan.key_rows is not None:
         key, value = key.index_select(0, plan.key_rows), value.index_select(0, plan.key_rows)

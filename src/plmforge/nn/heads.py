@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from plmforge.nn.config import HeadConfig, TransformerConfig, WordHeadConfig
-from plmforge.nn.kernels import Linear, filler_rows, product, uses_onednn
+from plmforge.nn.kernels import Linear, filler_rows, product, sent, uses_onednn
 from plmforge.nn.layout import Ints
 from plmforge.nn.slots import ACTIVATIONS, Table, build
 
@@ -122,7 +122,7 @@ class WordHead(nn.Module):
         return logits if bias is None else logits + bias
 
     def loss_sum(self, features: Tensor, targets: Ints) -> Tensor:
-        wanted = torch.as_tensor(targets, device=features.device)
+        wanted = sent(targets, features)
         x, learns = features.to(self.dtype), torch.is_grad_enabled()
         total: Tensor = _WordLoss.apply(x, *self.output, wanted, learns)
         return total

@@ -1,13 +1,23 @@
-"""Small operations for which torch's default is slow on a CPU."""
+"""Small operations for which torch's default is slow."""
 
 from functools import cache, singledispatch
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 MASK_POOL_SIZE = 2**21
+
+
+def sent(values: NDArray[Any], like: Tensor) -> Tensor:
+    """On the device of `like`, and floats in fp32. The host does not wait for a GPU to take it."""
+    tensor = torch.from_numpy(values.astype(np.float32) if values.dtype == np.float64 else values)
+    if like.is_cuda:
+        return tensor.pin_memory().to(like.device, non_blocking=True)
+    return tensor.to(like.device)
 
 
 @cache

@@ -50,7 +50,7 @@ class Network(nn.Module):
 
     def compute_in(self, dtype: torch.dtype) -> None:
         """Cast the layers. The embedding and the heads cost little, and keep fp32 weights."""
-        self.encoder.layers.to(dtype)
+        self.encoder.compute_in(dtype)
         if self.config.words:
             self.words.dtype = dtype
 
@@ -73,6 +73,8 @@ class Network(nn.Module):
                 for pack in batch.packs
             ]
         )
+        if len(windows) == len(batch.sizes):
+            return windows
         owners = np.concatenate([pack.owners for pack in batch.packs])
         lengths = np.concatenate([pack.layout.lengths for pack in batch.packs])
         return rows.merged(windows, owners, lengths / batch.sizes[owners], pooling == "max")
@@ -89,12 +91,11 @@ class Network(nn.Module):
         encoder, exits = self.encoder, self.config.exits
         stops = [d for d in exits.depths if d >= start] if exits and may_leave else []
         stop = min(stops, default=encoder.depth)
-        for depth in range(start, stop + 1):
-            if depth <= len(self.config.survivors):
-                x, layout = self._thinned(depth, x, layout)
-            else:
-                narrows = depth == encoder.depth and pooling == "first" and not layout.trace
-                x, layout = encoder.advance(depth, x, layout, layout.starts if narrows else None)
+        while start <= min(stop, len(self.config.survivors)):
+            x, layout = self._thinned(start, x, layout)
+            start += 1
+        narrows = stop == encoder.depth and pooling == "first" and not layout.trace
+        x, layout = encoder.through(start, stop, x, layout, layout.starts if narrows else None)
         if not (exits and stops):
             return rows.pooled(encoder.finish(x), layout, pooling)
         vectors = self.exits[str(stop)](rows.pooled(x, layout, pooling))

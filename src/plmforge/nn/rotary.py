@@ -3,10 +3,13 @@
 from functools import singledispatch
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from plmforge.nn.config import RotaryConfig
+from plmforge.nn.flash import DeviceLayout
+from plmforge.nn.kernels import sent
 from plmforge.nn.layout import Layout
 
 
@@ -24,12 +27,12 @@ class _Turn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos, sin
+        ctx.save_for_backward(cos, sin)
         return _turn(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.angles
+        cos, sin = ctx.saved_tensors
         return _turn(grad, cos, sin, -1), None, None
 
 
@@ -38,9 +41,9 @@ class Rotary(nn.Module):
         super().__init__()
         self.base, self.width = config.base, width
 
-    def frequencies(self) -> Tensor:
+    def frequencies(self, device: torch.device | str = "cpu") -> Tensor:
         """Radians from one position to the next in each plane, `[width / 2]`."""
-        steps = torch.arange(0, self.width, 2, device="cpu").float()
+        steps = torch.arange(0, self.width, 2, device=device).float()
         powers: Tensor = self.base ** (steps / self.width)
         return powers.reciprocal()
 
@@ -49,13 +52,20 @@ class Rotary(nn.Module):
         return rotate(x, layout, self)
 
 
-@singledispatch
-def rotate(x: Tensor, layout: Layout, rotary: Rotary) -> Tensor:
+def angles(x: Tensor, layout: Layout | DeviceLayout, rotary: Rotary) -> tuple[Tensor, Tensor]:
+    """The cosines and the sines of each row's turn. All layers share them."""
     name = ("rotary", rotary.base, rotary.width, x.dtype)
     if name not in layout.plans:
-        positions = torch.zeros(len(x), 1, 1)
-        positions[: layout.total, 0, 0] = torch.from_numpy(layout.positions)
-        angles = positions.to(x.device) * rotary.frequencies().to(x.device)
-        layout.plans[name] = angles.cos().repeat(1, 1, 2).to(x), angles.sin().to(x)
-    turned: Tensor = _Turn.apply(x, *layout.plans[name])
+        positions = layout.positions
+        if not isinstance(positions, Tensor):
+            positions = sent(np.pad(positions, (0, len(x) - len(positions))), x)
+        turns = positions[:, None, None] * rotary.frequencies(x.device)
+        layout.plans[name] = turns.cos().repeat(1, 1, 2).to(x), turns.sin().to(x)
+    found: tuple[Tensor, Tensor] = layout.plans[name]
+    return found
+
+
+@singledispatch
+def rotate(x: Tensor, layout: Layout, rotary: Rotary) -> Tensor:
+    turned: Tensor = _Turn.apply(x, *angles(x, layout, rotary))
     return turned

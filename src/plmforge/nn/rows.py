@@ -6,7 +6,6 @@ Each dispatches on its first argument, so that `graphs/` can run the same slots 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import singledispatch
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from plmforge.nn.config import Pooling
-from plmforge.nn.kernels import filler_rows, uses_onednn
+from plmforge.nn.kernels import filler_rows, sent, uses_onednn
 from plmforge.nn.layout import Ints, Layout, members
-
-
-def _index(rows: NDArray[Any], like: Tensor) -> Tensor:
-    return torch.as_tensor(rows, device=like.device)
 
 
 @singledispatch
 def lookup(rows: Ints, table: Tensor, sparse: bool) -> Tensor:
-    return functional.embedding(_index(rows, table), table, sparse=sparse)
+    return functional.embedding(sent(rows, table), table, sparse=sparse)
 
 
 @singledispatch
@@ -49,7 +44,7 @@ def narrowed(x: Tensor, layout: Layout, tokens: Ints | None) -> tuple[Tensor, La
     if tokens is None:
         return x, layout
     filler = filler_rows(len(tokens)) if uses_onednn(x) else 0
-    return x.index_select(0, _index(np.pad(tokens, (0, filler)), x)), layout.select(tokens, filler)
+    return x.index_select(0, sent(np.pad(tokens, (0, filler)), x)), layout.select(tokens, filler)
 
 
 @singledispatch
@@ -69,7 +64,7 @@ def neighbours(source: Tensor, keys: Layout, queries: Layout, offset: int) -> Te
         np.pad(part, (0, queries.filler))
         for part in ((keys.starts[queries.sequences] + places) * inside, inside)
     )
-    return source.index_select(0, _index(rows, source)) * _index(inside, source)[:, None]
+    return source.index_select(0, sent(rows, source)) * sent(inside, source)[:, None]
 
 
 @singledispatch
@@ -85,17 +80,17 @@ def best(worth: Tensor, layout: Layout, share: float) -> Ints:
 def pooled(x: Tensor, layout: Layout, pooling: Pooling) -> Tensor:
     """One fp32 vector for each sequence."""
     if pooling == "first":
-        return x.index_select(0, _index(layout.starts, x)).float()
+        return x.index_select(0, sent(layout.starts, x)).float()
     shares = 1 / layout.lengths[layout.sequences]
     return merged(real_rows(x, layout).float(), layout.sequences, shares, pooling == "max")
 
 
 def merged(x: Tensor, owners: Ints, shares: NDArray[np.float64], by_maximum: bool) -> Tensor:
     """The maximum, or else the weighted sum, of each owner's rows. Owners are in rising order."""
-    index, blank = _index(owners, x), x.new_zeros(owners[-1] + 1, x.shape[1])
+    index, blank = sent(owners, x), x.new_zeros(owners[-1] + 1, x.shape[1])
     if by_maximum:
         return blank.scatter_reduce(0, index[:, None].expand_as(x), x, "amax", include_self=False)
-    return blank.index_add(0, index, x * torch.from_numpy(shares).to(x)[:, None])
+    return blank.index_add(0, index, x * sent(shares, x)[:, None])
 
 
 @singledispatch
@@ -107,4 +102,4 @@ def unsure(logits: Tensor, sureness: float) -> Ints:
 @singledispatch
 def revised(x: Tensor, rows: Ints, compute: Callable[[], Tensor]) -> Tensor:
     """`x` with new values in `rows`. If there are no such rows, nothing is computed."""
-    return x.index_copy(0, _index(rows, x), compute()) if len(rows) else x
+    return x.index_copy(0, sent(rows, x), compute()) if len(rows) else x

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from plmforge.nn.accelerated import Accelerated, suits
 from plmforge.nn.config import TransformerConfig
-from plmforge.nn.layout import Ints, Layout
-from plmforge.nn.rows import filled, real_rows
+from plmforge.nn.layout import Ints, Layout, causal, everywhere
+from plmforge.nn.rows import filled, narrowed, real_rows
 from plmforge.nn.slots import Embedding, build
 
 
@@ -24,6 +27,13 @@ class Transformer(nn.Module):
         self.norm = build(config.norm, config.width) if config.final_norm else None
         self.depth = len(config.order)
         """The layers that run. A model that is still being stacked runs only its first few."""
+        self.recompute = False
+        """Whether each layer is run again in the backward pass, which saves most of the memory."""
+        self._accelerated: Accelerated | None = None
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        device = next(self.layers.to(dtype).parameters()).device
+        self._accelerated = Accelerated(self.layers) if suits(self.config, device, dtype) else None
 
     def forward(
         self, ids: Ints, layout: Layout, tokens: Ints | None = None, depths: Sequence[int] = (-1,)
@@ -36,13 +46,11 @@ class Transformer(nn.Module):
         depths = [range(self.depth + 1)[depth] for depth in depths]
         deepest = max(depths)
         x, layout = self.begin(ids, layout)
-        states = {}
-        for depth in range(deepest + 1):
-            narrows = 0 < depth == deepest and tokens is not None and not layout.trace
-            if depth:
-                x, layout = self.advance(depth, x, layout, tokens if narrows else None)
-            if depth in depths:
-                states[depth] = real_rows(x, layout) if narrows or tokens is None else x[tokens]
+        states, reached = {}, 0
+        for depth in sorted(set(depths)):
+            narrows = depth == deepest and not layout.trace
+            x, layout = self.through(reached + 1, depth, x, layout, tokens if narrows else None)
+            states[reached := depth] = real_rows(*narrowed(x, layout, None if narrows else tokens))
         if deepest == self.depth:
             states[deepest] = self.finish(states[deepest])
         return [states[depth] for depth in depths]
@@ -53,11 +61,27 @@ class Transformer(nn.Module):
         )
         return _recorded(x, layout)
 
+    def through(
+        self, first: int, last: int, x: Tensor, layout: Layout, tokens: Ints | None = None
+    ) -> tuple[Tensor, Layout]:
+        """The layers that give the states at depths `first` to `last`, the last for `tokens`."""
+        if first > last:
+            return narrowed(x, layout, tokens)
+        if self._accelerated and not layout.trace and layout.pattern in (everywhere, causal):
+            x = self._accelerated(x, layout, self.config.order[first - 1 : last], self.recompute)
+            return narrowed(x, layout, tokens)
+        for depth in range(first, last + 1):
+            x, layout = self.advance(depth, x, layout, tokens if depth == last else None)
+        return x, layout
+
     def advance(
         self, depth: int, x: Tensor, layout: Layout, tokens: Ints | None = None
     ) -> tuple[Tensor, Layout]:
         """The layer that gives the states at `depth`."""
-        return _recorded(*self.layers[self.config.order[depth - 1]](x, layout, tokens))
+        layer = self.layers[self.config.order[depth - 1]]
+        if self.recompute and not layout.trace:
+            return _recorded(*checkpoint(layer, x, layout, tokens, use_reentrant=False))
+        return _recorded(*layer(x, layout, tokens))
 
     def finish(self, x: Tensor) -> Tensor:
         finished: Tensor = self.norm(x.float()) if self.norm else x

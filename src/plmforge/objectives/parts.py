@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from plmforge.nn.heads import Head, WordHead
+from plmforge.nn.kernels import sent
 from plmforge.nn.layout import Ints, Layout, Trace
 from plmforge.nn.network import Network
 from plmforge.objectives.mixed_vocabulary import MixedVocabulary
@@ -37,7 +38,7 @@ class Pass:
 
     def states(self, places: Ints) -> Tensor:
         states, rows, _ = self._computed
-        return states.index_select(0, torch.as_tensor(rows[places], device=states.device))
+        return states.index_select(0, sent(rows[places], states))
 
     @property
     def trace(self) -> Trace:
@@ -103,7 +104,7 @@ class Relations(Part):
 
     def loss_sum(self, current: Pass, places: Ints) -> Tensor:
         logits = self.head(current.states(places))
-        labels = torch.as_tensor(self.targets[places], device=logits.device)
+        labels = sent(self.targets[places], logits)
         return functional.cross_entropy(logits, labels, reduction="sum")
 
 
@@ -114,7 +115,7 @@ class Detection(Part):
     def loss_sum(self, current: Pass, places: Ints) -> Tensor:
         logits = self.head(current.states(places))[:, 0]
         # A replacement that happens to be right counts as the original.
-        labels = torch.from_numpy(current.shown[places] != self.targets[places]).to(logits)
+        labels = sent(current.shown[places] != self.targets[places], logits).float()
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
 
 

@@ -17,7 +17,7 @@ from plmforge.training.settings import LoopSettings, Positive, Share
 
 BUDGETS = ("steps", "tokens", "epochs", "time")
 TOKENS_PER_WEIGHT, MOST_EPOCHS = 20, 10
-FEWEST_STEPS = 80
+FEWEST_STEPS, FULL_STEP = 80, 16384
 # Embeddings that start as word vectors should change slowly, or they lose their geometry.
 INFORMED_PACE = 1 / 15
 
@@ -96,7 +96,7 @@ def with_defaults(
         if recipe.steps and not recipe.time and math.isinf(tokens):
             fitted = _batch_for_steps(recipe.steps)
         # A small step does not fill the matrix products, and repays Muon's own cost still less.
-        least = hardware.pass_tokens // (1 if recipe.optimizer == "muon" else 2)
+        least = min(hardware.pass_tokens, FULL_STEP) // (1 if recipe.optimizer == "muon" else 2)
         fitted = max(fitted, recipe.length or 1, int(min(least, expected / FEWEST_STEPS)))
         batch = min(batch or fitted, fitted)
     steps = [recipe.steps, math.ceil(tokens / batch) if math.isfinite(tokens) else None]

@@ -21,7 +21,7 @@ class Hardware:
     @property
     def pass_tokens(self) -> int:
         """Tokens in one pass. A CPU gains nothing from more than its caches hold."""
-        return {"cpu": 2048, "mps": 4096}.get(self.device.type, 16384)
+        return {"cpu": 2048, "mps": 4096}.get(self.device.type, 65536)
 
     def __str__(self) -> str:
         precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from plmforge.nn.kernels import sent
 from plmforge.nn.layout import Ints
 from plmforge.nn.network import Network
 from plmforge.support.errors import InputError, listing
@@ -60,12 +61,12 @@ class Classification:
         # A class kept from an earlier model has no rows to defend it, so it is left out.
         present = np.flatnonzero(self.counts)
         losses = functional.cross_entropy(
-            logits[:, present],
-            torch.as_tensor(np.searchsorted(present, classes), device=logits.device),
+            logits.index_select(1, sent(present, logits)),
+            sent(np.searchsorted(present, classes), logits),
             label_smoothing=self.label_smoothing,
             reduction="none",
         )
-        return {"classification": losses @ torch.from_numpy(self.class_weights[classes]).to(losses)}
+        return {"classification": losses @ sent(self.class_weights[classes], losses)}
 
     @torch.no_grad()
     def features(self, rows: Ints) -> Tensor:

@@ -13,6 +13,7 @@ from plmforge.support.console import note, progress, warn
 from plmforge.support.hardware import Hardware
 from plmforge.tasks.objective import Score
 from plmforge.training.optimizer import Optimizer
+from plmforge.training.readings import Readings
 from plmforge.training.resume import RunStore, deferred_interrupts
 from plmforge.training.schedule import Course, learning_rate
 from plmforge.training.settings import LoopSettings
@@ -71,6 +72,7 @@ class Loop:
         self.optimizer = Optimizer(network, hardware.dtype, settings)
         self.progress = Progress()
         self._best: dict[str, Tensor] = {}
+        self._readings = Readings()
 
     def start(
         self,
@@ -112,12 +114,14 @@ class Loop:
                 # The clock is read only here, so the last step is always followed by a score.
                 state.seconds, state.step_seconds = now - began, now - step_began
                 done = min(1.0, self._done())
-                if not state.stopped and done >= len(state.history) / state.evaluations:
+                scores, ends = done >= len(state.history) / state.evaluations, interrupted.is_set()
+                self._read(latest_too=scores or ends or now >= save_at)
+                if scores and not state.stopped:
                     self._evaluate()
                 show(done)
-                if interrupted.is_set() or now >= save_at:
+                if ends or now >= save_at:
                     save_at = self._save()
-                if interrupted.is_set():
+                if ends:
                     note(f"Saved step {state.step:,}. Repeat the command to resume.")
                     raise KeyboardInterrupt
         if not state.stopped and state.step < (self.course.steps or 0):
@@ -145,18 +149,26 @@ class Loop:
         self.adjust(self, done := self._done(ahead=0.5))
         objective, rows = self.course.lesson(state.step, done)
         losses, lr = self.strategy(objective, rows), learning_rate(self.settings, done)
-        if not (losses["loss"].isfinite() and self.optimizer.step(lr)):
-            self._diverged()
-            return
         state.step, state.tokens = state.step + 1, state.tokens + int(objective.sizes[rows].sum())
-        if self.observe:
-            self._tell("train", {name: float(loss) for name, loss in losses.items()} | {"lr": lr})
+        self._readings.add(self._clock() | {"lr": lr}, losses | {"norm": self.optimizer.step(lr)})
 
-    def _tell(self, split: str, values: Mapping[str, float]) -> None:
+    def _clock(self) -> dict[str, float]:
         state = self.progress
+        return {"step": state.step, "tokens": state.tokens, "seconds": round(state.seconds, 3)}
+
+    def _read(self, *, latest_too: bool) -> None:
+        for values in self._readings.take(latest_too=latest_too):
+            if self.progress.stopped == "diverged":
+                continue
+            if math.isfinite(values.pop("norm") + values["loss"]):
+                self._tell("train", values)
+            else:
+                self.progress.step = int(values["step"]) - 1
+                self._diverged()
+
+    def _tell(self, split: str, values: dict[str, float]) -> None:
         if self.observe:
-            clock = {"tokens": state.tokens, "seconds": round(state.seconds, 3)}
-            self.observe(split, state.step, {**clock, **values})
+            self.observe(split, int(values.pop("step")), values)
 
     def _diverged(self) -> None:
         self.progress.stopped = "diverged"
@@ -200,7 +212,7 @@ class Loop:
                     self._best[name] = torch.empty_like(tensor, device="cpu")
                 self._best[name].copy_(tensor)
         state.history.append({"step": state.step, **asdict(score)})
-        self._tell("dev", {"loss": score.loss, **score.terms})
+        self._tell("dev", self._clock() | {"loss": score.loss, **score.terms})
 
     def _save(self) -> float:
         """Write a checkpoint, and return the time at which the next one is due."""

@@ -4,7 +4,6 @@ On a CPU the update is bound by memory, so it touches each tensor as few times a
 the embedding rows that the step used.
 """
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -37,6 +36,7 @@ class _Slot:
     square: Tensor
     steps: Tensor
     """Its own count, since a frozen tensor starts late."""
+    wide_grad: Tensor | None = None
 
 
 class Optimizer:
@@ -86,26 +86,25 @@ class Optimizer:
             slot.weight.data.copy_(slot.master)
 
     @torch.no_grad()
-    def step(self, lr: float) -> bool:
-        """Use and clear the gradients. If they are not finite, change nothing and return False."""
+    def step(self, lr: float) -> Tensor:
+        """Use and clear the gradients, and return their norm. A GPU is never waited for."""
         batches: dict[object, list[tuple[_Slot, Tensor]]] = defaultdict(list)
-        squares = []
         for slot in self._slots.values():
             if (grad := slot.weight.grad) is not None:
                 slot.weight.grad, grad = None, grad.coalesce() if grad.is_sparse else grad
-                squares.append(_squared_norm(grad.values() if grad.is_sparse else grad))
                 # A CPU takes one tensor at a time, so that its casts find it in the cache.
                 alike = grad.shape if slot.rule == "muon" else grad.is_cpu and id(slot)
-                batches[slot.rule, slot.decay, slot.pace, alike].append((slot, grad))
-        norm = math.sqrt(torch.stack(squares).sum())
-        if not math.isfinite(norm):
-            return False
+                batches[slot.rule, slot.decay, slot.pace, grad.dtype, alike].append((slot, grad))
+        norm = _norm([[grad for _, grad in batch] for batch in batches.values()])
+        if norm.is_cpu and not norm.isfinite():
+            return norm
+        excess = (norm / self._settings.clip).clamp(min=1)
         torch._foreach_add_([slot.steps for batch in batches.values() for slot, _ in batch], 1)
         for batch in batches.values():
-            self._update(batch, lr, excess=max(1.0, norm / self._settings.clip))
-        return True
+            self._update(batch, lr, None if excess.is_cpu and excess == 1 else excess)
+        return norm
 
-    def _update(self, batch: list[tuple[_Slot, Tensor]], lr: float, excess: float) -> None:
+    def _update(self, batch: list[tuple[_Slot, Tensor]], lr: float, excess: Tensor | None) -> None:
         slots, settings = [slot for slot, _ in batch], self._settings
         first, grad = batch[0]
         if grad.is_sparse and first.rule == "adamw":
@@ -115,11 +114,11 @@ class Optimizer:
             for table, part in zip(tables, parts, strict=True):
                 table.index_copy_(0, rows, part)
             return
-        masters, grads = [s.master for s in slots], [grad.to_dense().float() for _, grad in batch]
+        masters, grads = [s.master for s in slots], _in_fp32(batch)
         means, squares = [s.mean for s in slots], [s.square for s in slots]
-        if excess > 1 and (first.rule != "adamw" or first.master.is_mps):
+        if excess is not None and (first.rule != "adamw" or first.master.is_mps):
             torch._foreach_mul_(grads, 1 / excess)
-            excess = 1
+            excess = None
         if first.rule == "adamw":
             self._adamw(slots, masters, grads, means, squares, lr, excess)
         elif first.rule == "muon":
@@ -128,10 +127,10 @@ class Optimizer:
             for slot, grad in zip(slots, grads, strict=True):
                 moments, betas = (slot.mean, slot.square), (settings.beta1, settings.beta2)
                 rules.lamb(
-                    slot.master, grad, moments, float(slot.steps), lr * slot.pace, betas, slot.decay
+                    slot.master, grad, moments, slot.steps, lr * slot.pace, betas, slot.decay
                 )
         if cast := [slot for slot in slots if slot.weight.dtype != torch.float32]:
-            torch._foreach_copy_([s.weight.data for s in cast], [s.master for s in cast])
+            torch._foreach_copy_([s.weight for s in cast], [s.master for s in cast])
 
     def _adamw(
         self,
@@ -141,7 +140,7 @@ class Optimizer:
         means: list[Tensor],
         squares: list[Tensor],
         lr: float,
-        excess: float,
+        excess: Tensor | None,
     ) -> None:
         """Loshchilov and Hutter 2019. The kernel divides the gradients by `excess` as it goes."""
         torch._fused_adamw_(
@@ -158,7 +157,7 @@ class Optimizer:
             eps=EPS,
             amsgrad=False,
             maximize=False,
-            grad_scale=torch.full_like(slots[0].steps, excess) if excess > 1 else None,
+            grad_scale=excess,
         )
 
 
@@ -169,6 +168,23 @@ def _zeros_like(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight)
 
 
-def _squared_norm(grad: Tensor) -> Tensor:
-    flat = grad.reshape(-1).float()
-    return flat @ flat
+def _in_fp32(batch: list[tuple[_Slot, Tensor]]) -> list[Tensor]:
+    grads = [grad for _, grad in batch]
+    if grads[0].is_cpu or grads[0].dtype == torch.float32:
+        return [grad.to_dense().float() for grad in grads]
+    # One kernel casts them all, into memory that is kept.
+    wide = []
+    for slot, _ in batch:
+        if slot.wide_grad is None:
+            slot.wide_grad = torch.empty_like(slot.master)
+        wide.append(slot.wide_grad)
+    torch._foreach_copy_(wide, grads)
+    return wide
+
+
+def _norm(groups: list[list[Tensor]]) -> Tensor:
+    if not groups[0][0].is_cpu:
+        norms = (torch._foreach_norm(group, 2, torch.float32) for group in groups)
+        return torch.stack([norm for group in norms for norm in group]).square().sum().sqrt()
+    grads = (grad.values() if grad.is_sparse else grad for group in groups for grad in group)
+    return torch.stack([(flat := grad.reshape(-1).float()) @ flat for grad in grads]).sum().sqrt()

@@ -43,7 +43,7 @@ def lamb(
     weight: Tensor,
     grad: Tensor,
     moments: tuple[Tensor, Tensor],
-    step: float,
+    step: Tensor,
     lr: float,
     betas: tuple[float, float],
     decay: float,
