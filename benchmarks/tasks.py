@@ -1,0 +1,83 @@
+"""Test scores and times on the tasks beyond classification: the defaults beside tuned peers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.accuracy import MODEL
+from benchmarks.harness import Harness, Result, print_table
+from benchmarks.task_sets import prepare
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SEARCH_SHARE = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The peer's rate is the best of three on dev, after a run on a quarter of the rows."""
+
+    name: str
+    task: str
+    rows: int
+    """The most training rows that either side gets."""
+    epochs: int
+    batch_size: int
+    rates: tuple[float, ...] = (5e-5, 1.5e-4, 4e-4)
+    model: str = MODEL
+
+
+PLANS = [
+    Plan("wnut17", "ner", 3400, 5, 16),
+    Plan("stsb", "regression", 3000, 4, 32),
+    Plan("goemotions", "multilabel", 5000, 4, 32),
+    Plan("stsb", "embedding", 3000, 4, 16, (1e-5, 3e-5, 1e-4)),
+    Plan("cranfield", "retrieval", 500, 3, 32, (2e-5, 6e-5, 2e-4)),
+    Plan("squad2, answerable", "qa", 1200, 2, 12),
+    Plan("dream", "choice", 400, 3, 8, (2e-5, 6e-5, 2e-4)),
+    Plan("cranfield", "rerank", 1000, 2, 16, (1e-5, 3e-5, 1e-4), RERANKER),
+    Plan("ncbi_disease", "ner", 2500, 3, 16),
+    Plan("bc5cdr", "ner", 2500, 3, 16),
+]
+
+
+def peer(harness: Harness, data: Path, plan: Plan, machine: dict, seeds: int) -> list[Result]:
+    side = "embedding_peer" if plan.task in ("embedding", "retrieval") else "task_peers"
+
+    def trained(rows: int, lr: float, seed: int, **more: bool) -> Result:
+        folder = prepare(data, plan.name, plan.task, harness.work, rows)
+        settings = {"epochs": plan.epochs, "batch_size": plan.batch_size, "lr": lr, "seed": seed}
+        names = {"folder": folder, "task": plan.task, "model": plan.model}
+        return harness.run(f"{side}.accuracy", **names, **settings, **machine, **more)
+
+    few = plan.rows // SEARCH_SHARE
+    lr = max(plan.rates, key=lambda lr: trained(few, lr, 0, search=True)["dev"])
+    return [trained(plan.rows, lr, seed) for seed in range(seeds)]
+
+
+def run(harness: Harness, data: Path, machine: dict, seeds: int) -> None:
+    """`machine` has the device and the precision."""
+    import numpy as np
+
+    from benchmarks.task_scores import difference, score
+
+    table = []
+    for plan in PLANS:
+        theirs = peer(harness, data, plan, machine, seeds)
+        folder = prepare(data, plan.name, plan.task, harness.work, plan.rows)
+        names = {"folder": folder, "task": plan.task, "model": plan.model}
+        ours = [harness.run("tasks.accuracy", seed=s, **names, **machine) for s in range(seeds)]
+        units = [[result["units"] for result in side] for side in (theirs, ours)]
+        scores = [fmean(score(plan.task, np.array(run)) for run in side) for side in units]
+        seconds = [fmean(result["seconds"] for result in side) for side in (theirs, ours)]
+        table.append(
+            [
+                f"{plan.task}: {plan.name}",
+                f"{plan.epochs} at {theirs[0]['arguments']['lr']:g}",
+                *(f"{value:.1f}" for value in scores),
+                "{:+.1f} ± {:.1f}".format(*difference(plan.task, units[1], units[0])),
+                *(f"{value:.0f}" for value in seconds),
+                f"{seconds[1] / seconds[0]:.2f}",
+            ]
+        )
+    header = ["Task", "Peer's epochs and rate", "Peer", "plmforge", "Gain"]
+    print_table([*header, "Peer, s", "plmforge, s", "Share of time"], table)
