@@ -14,13 +14,13 @@ from seqeval.metrics.sequence_labeling import get_entities
 RESAMPLES = 300
 
 
-def _words(text: str) -> list[str]:
+def squad_words(text: str) -> list[str]:
     bare = "".join(c for c in text.lower() if c not in string.punctuation)
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
-def _word_f1(answer: str, truth: str) -> float:
-    ours, theirs = _words(answer), _words(truth)
+def word_f1(answer: str, truth: str) -> float:
+    ours, theirs = squad_words(answer), squad_words(truth)
     shared = (Counter(ours) & Counter(theirs)).total()
     return 2 * shared / (len(ours) + len(theirs)) if ours and theirs else float(ours == theirs)
 
@@ -53,7 +53,7 @@ def units(task: str, rows: list[dict], answers: list) -> np.ndarray:
         "ner": lambda row, tags: _set_counts(get_entities(tags), get_entities(row["tags"])),
         "choice": lambda row, answer: [answer == row["label"], 1],
         "qa": lambda row, answer: [
-            max(_word_f1(answer, truth["text"]) for truth in row["answers"] or [{"text": ""}]),
+            max(word_f1(answer, truth["text"]) for truth in row["answers"] or [{"text": ""}]),
             1,
         ],
     }.get(task, lambda row, answer: [answer, row["label"]])

@@ -16,7 +16,7 @@ LONG = ("qa", "choice")
 Splits = dict[str, list[dict]]
 
 
-def _json_lines(path: Path) -> list[dict]:
+def json_lines(path: Path) -> list[dict]:
     with gzip.open(path, "rt", encoding="utf-8") as file:
         return [json.loads(line) for line in file]
 
@@ -63,9 +63,7 @@ def _by_article(folder: Path, answerable: bool) -> Splits:
 
 
 def documents(folder: Path) -> dict[str, str]:
-    return {
-        row["id"]: row["text"] for row in _json_lines(folder / "corpus.jsonl.gz") if row["text"]
-    }
+    return {row["id"]: row["text"] for row in json_lines(folder / "corpus.jsonl.gz") if row["text"]}
 
 
 def _judged(folder: Path) -> Splits:
@@ -74,7 +72,7 @@ def _judged(folder: Path) -> Splits:
     for row in read_split(folder, "qrels"):
         if row["relevance"] == "1" and row["doc_id"] in texts:
             relevant[row["query_id"]].append(texts[row["doc_id"]])
-    queries = _json_lines(folder / "queries.jsonl.gz")
+    queries = json_lines(folder / "queries.jsonl.gz")
     rows = [{"query": q["text"], "relevant": relevant[q["id"]]} for q in queries]
     random.Random(0).shuffle(rows)
     return {"train": rows[90:], "dev": rows[:25], "test": rows[25:90]}
@@ -121,7 +119,7 @@ def prepare(data: Path, name: str, task: str, work: Path, most: int) -> str:
     elif task == "qa":
         splits = _by_article(folder, answerable=bool(variant))
     elif task == "choice":
-        splits = {split: _json_lines(folder / f"{split}.jsonl.gz") for split in SPLITS}
+        splits = {split: json_lines(folder / f"{split}.jsonl.gz") for split in SPLITS}
     else:
         splits = (_tagged if task == "ner" else _tables)(folder)
     for split, count in ("train", most), ("dev", MAX_DEV_ROWS // (3 if task in LONG else 1)):

@@ -29,14 +29,13 @@ class Plan:
 PLANS = [
     Plan("wnut17", "ner", 3400, 5, 16),
     Plan("stsb", "regression", 3000, 4, 32),
-    Plan("goemotions", "multilabel", 5000, 4, 32),
-    Plan("stsb", "embedding", 3000, 4, 16, (1e-5, 3e-5, 1e-4)),
-    Plan("cranfield", "retrieval", 500, 3, 32, (2e-5, 6e-5, 2e-4)),
-    Plan("squad2, answerable", "qa", 1200, 2, 12),
-    Plan("dream", "choice", 400, 3, 8, (2e-5, 6e-5, 2e-4)),
-    Plan("cranfield", "rerank", 1000, 2, 16, (1e-5, 3e-5, 1e-4), RERANKER),
-    Plan("ncbi_disease", "ner", 2500, 3, 16),
-    Plan("bc5cdr", "ner", 2500, 3, 16),
+    Plan("goemotions", "multilabel", 3000, 4, 32),
+    Plan("stsb", "embedding", 1500, 4, 16, (1e-5, 3e-5, 1e-4)),
+    Plan("cranfield", "retrieval", 300, 3, 32, (2e-5, 6e-5, 2e-4)),
+    Plan("squad2, answerable", "qa", 700, 2, 12),
+    Plan("dream", "choice", 200, 3, 8, (2e-5, 6e-5, 2e-4)),
+    Plan("cranfield", "rerank", 600, 2, 16, (1e-5, 3e-5, 1e-4), RERANKER),
+    Plan("ncbi_disease", "ner", 1500, 3, 16),
 ]
 
 

@@ -1,3 +1,4 @@
+import functools
 import logging
 
 import pytest
@@ -6,6 +7,7 @@ from filelock import FileLock
 import plmforge
 from benchmarks.harness import LOCK
 from tests.helpers import SMALL, make_documents, make_rows, save_reference, write_corpus
+from tests.task_rows import task_rows
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,4 +54,21 @@ def encoder(tmp_path_factory, corpus, base):
     """A very small model, pre-trained with the default recipe on the vocabulary of `base`."""
     folder = tmp_path_factory.mktemp("pretrained") / "model"
     plmforge.pretrain(corpus, vocab=base, out=folder, steps=250, precision="fp32", set=SMALL)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, base):
+    """Gives the folder of a model for a task, which is trained when it is first asked for."""
+
+    @functools.cache
+    def folder(kind):
+        out, task = (
+            tmp_path_factory.mktemp(kind) / "model",
+            "extract" if kind == "extract" else None,
+        )
+        options = {"epochs": 4, "batch_size": 16, "lr": 1e-3, "precision": "fp32"}
+        plmforge.train(task_rows(kind, 300), model=base, out=out, task=task, **options)
+        return out
+
     return folder

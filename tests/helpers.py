@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from plmforge.checkpoints.folder import read_checkpoint
 from plmforge.nn.network import Network
+from plmforge.objectives.supervised import Classifying
+from plmforge.tasks.classification import Classification, class_weights
 
 TOPICS = {
     "food": ["bread", "soup", "cheese"],
@@ -112,6 +114,13 @@ def open_network(folder):
     checkpoint = read_checkpoint(folder)
     network = Network.of(checkpoint.config.network, checkpoint.weights, torch.device("cpu"))
     return checkpoint, network
+
+
+def classifying(folder, texts, classes, counts, balanced=False, **options):
+    (checkpoint, network), counts = open_network(folder), np.array(counts)
+    task = Classification(checkpoint.config.task, class_weights(counts, balanced=balanced))
+    encoded = task.encode(checkpoint, texts)
+    return Classifying(network, task, encoded, classes, "accuracy", counts=counts, **options)
 
 
 def sentence(rng, words):

@@ -360,7 +360,7 @@ def test_a_threshold_is_set_again_only_for_a_new_model(base):
     source = plmforge.train(ROWS[:180], model=base, epochs=1, min_precision=0.9, out="model")
     same = plmforge.compress("model", ROWS, method="quantization", out="same")
     small = plmforge.compress("model", ROWS, max_drop=100, out="small", set=QUICK)
-    assert same.task.threshold == source.task.threshold != small.task.threshold
+    assert same.config.task.threshold == source.config.task.threshold != small.config.task.threshold
     assert small.report["metrics"]["precision"] >= 0.9
 
 

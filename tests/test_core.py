@@ -115,9 +115,8 @@ def test_windows_pool_as_documented_in_any_number_of_passes(tmp_path, pooling):
         "max": torch.cat(states).amax(0),
         "first": sum(s[0] * len(s) for s in states) / sum(map(len, states)),
     }[pooling]
-    one, many = (
-        network.pool(make_batch(windows, np.arange(1), n), pooling) for n in (1000, WINDOW)
-    )
+    network.config = network.config.but(pooling=pooling)
+    one, many = (network.pool(make_batch(windows, np.arange(1), n)) for n in (1000, WINDOW))
     torch.testing.assert_close([one[0], many[0]], [expected, expected], atol=1e-5, rtol=0)
     torch.testing.assert_close(gradients(network, one), gradients(network, many), atol=1e-5, rtol=0)
 

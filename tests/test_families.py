@@ -173,12 +173,16 @@ def test_a_damaged_file_is_named(tmp_path, file):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"num_labels": 1}, {"problem_type": "multi_label_classification"}]
+    ("kind", "changes"),
+    [
+        ("rerank", {"num_labels": 1}),
+        ("regression", {"num_labels": 1, "problem_type": "regression"}),
+        ("multilabel", {"problem_type": "multi_label_classification"}),
+    ],
 )
-def test_other_heads_do_not_pass_as_classifiers(tmp_path, changes):
+def test_other_heads_do_not_pass_as_classifiers(tmp_path, kind, changes):
     save_reference(tmp_path, "bert", CLASSIFIER, **changes)
-    with pytest.raises(InputError, match="no head that picks one label"):
-        plmforge.load(tmp_path).predict(["soup"])
+    assert plmforge.load(tmp_path).config.task.kind == kind
 
 
 @pytest.mark.parametrize("lower", [True, False])

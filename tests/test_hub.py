@@ -8,8 +8,9 @@ from sentence_transformers import SentenceTransformer
 import plmforge
 from plmforge import InputError
 from plmforge.jobs.demo import docstring_rows
-from plmforge.recipes.base_models import ENGLISH, MULTILINGUAL, choose_base_model
+from plmforge.recipes.base_models import ENGLISH, ENGLISH_FOR, MULTILINGUAL, choose_base_model
 from tests.helpers import assert_states_match, reference_inputs
+from tests.test_tasks import our_outputs, their_outputs
 
 pytestmark = pytest.mark.hub
 
@@ -68,6 +69,36 @@ def test_a_published_classifier_matches():
         plmforge.load(name, precision="fp32").predict(TEXTS), expected, strict=True
     ):
         assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.large
+def test_a_published_tagger_matches():
+    name, text = "dslim/bert-base-NER", "Wolfgang Schmidhuber left the United Nations for Berlin."
+    expected = transformers.pipeline("ner", name, aggregation_strategy="first", device="cpu")(text)
+    [found] = plmforge.load(name, precision="fp32").predict([text])
+    assert len(expected) == 3
+    for ours, theirs in zip(found["entities"], expected, strict=True):
+        assert (ours["start"], ours["end"], ours["label"]) == tuple(
+            map(theirs.get, ("start", "end", "entity_group"))
+        )
+        assert ours["score"] == pytest.approx(theirs["score"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("rerank", ENGLISH_FOR["rerank"]),
+        pytest.param("qa", ENGLISH_FOR["qa"], marks=pytest.mark.large),
+        pytest.param("ner", "dslim/bert-base-NER", marks=pytest.mark.large),
+    ],
+)
+def test_published_heads_match(kind, name):
+    pairs = [("When did they meet?", TEXTS[3]), ("Où?", TEXTS[2])]
+    np.testing.assert_allclose(
+        our_outputs(name, pairs), their_outputs(name, kind, pairs), atol=2e-4
+    )
+    if kind == "qa":
+        assert plmforge.load(name).predict(pairs)[0]["answer"] == "Tuesday"
 
 
 @pytest.mark.parametrize(

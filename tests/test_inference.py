@@ -89,9 +89,7 @@ def test_graphs_compute_what_torch_does(family, shape, pooling):
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
     np.testing.assert_allclose(*(engine.head(theirs) for engine in engines), atol=1e-5)
     if pooling == "mean":
-        np.testing.assert_allclose(
-            *(np.vstack(encode_tokens(e, texts)) for e in engines), atol=1e-4
-        )
+        np.testing.assert_allclose(*(encode_tokens(e, texts, "none") for e in engines), atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -16,14 +16,14 @@ from safetensors.torch import load_file
 
 import plmforge
 from plmforge import InputError
-from plmforge.tasks.classification import Classification
+from plmforge.objectives.supervised import Classifying
 from plmforge.tasks.objective import Score
 from plmforge.training import loop, resume
 from plmforge.training.optimizer import Optimizer
 from plmforge.training.schedule import Order, learning_rate
 from plmforge.training.settings import EpochSettings, parse_duration
 from plmforge.training.strategy import Accumulate
-from tests.helpers import command, make_rows, open_network, run_command, write_csv
+from tests.helpers import classifying, command, make_rows, run_command, write_csv
 
 ROWS = make_rows(100)
 SETTINGS = EpochSettings(epochs=2, batch_size=4, lr=1e-2, clip=0.05, weight_decay=0.1)
@@ -32,11 +32,8 @@ RUN = {"epochs": 3, "batch_size": 8, "lr": 1e-3, "set": {"warm_start": False}}
 
 
 def make_task(classifier, lengths, **options):
-    checkpoint, network = open_network(classifier)
-    texts = checkpoint.tokenize([("soup goal " * (length // 2),) for length in lengths])
-    return Classification(
-        network, texts, np.arange(len(lengths)) % 3, np.array([5, 2, 1]), **options
-    )
+    texts = [("soup goal " * (length // 2),) for length in lengths]
+    return classifying(classifier, texts, np.arange(len(lengths)) % 3, [5, 2, 1], **options)
 
 
 def watch_steps(monkeypatch, act):
@@ -231,14 +228,14 @@ def test_divergence_stops_and_keeps_good_weights(base, monkeypatch, capsys, faul
 
 
 def test_early_stopping_keeps_the_best_weights(base, monkeypatch):
-    scores, snapshots, original = iter([0.5, 0.9, 0.8, 0.7, 0.6]), [], Classification.validate
+    scores, snapshots, original = iter([0.5, 0.9, 0.8, 0.7, 0.6]), [], Classifying.validate
 
     def scripted(self, rows):
         snapshots.append(copy.deepcopy(self.network.state_dict()))
         metric = next(scores)
         return Score(metric, 1 - metric), original(self, rows)[1]
 
-    monkeypatch.setattr(Classification, "validate", scripted)
+    monkeypatch.setattr(Classifying, "validate", scripted)
     settings = {"warm_start": False, "evaluations": 10}
     model = plmforge.train(
         ROWS, out="model", model=base, precision="fp32", **RUN | {"set": settings}

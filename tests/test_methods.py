@@ -9,24 +9,25 @@ import torch
 from scipy import stats
 from torch.nn import functional
 
-from plmforge.checkpoints.model import ClassificationConfig
+from plmforge.checkpoints.model import TaskConfig
 from plmforge.compression import int8, pruning, search, shapes, techniques
 from plmforge.compression.budget import Drop, rows_needed
 from plmforge.compression.pool import Augmenter
 from plmforge.compression.settings import Shape
+from plmforge.compression.subject import Classes
 from plmforge.inference.model import Model
 from plmforge.nn.layout import Trace
 from plmforge.nn.network import Network
 from plmforge.objectives.matching import Matcher, Matching
 from plmforge.objectives.mixed_vocabulary import MixedVocabulary
 from plmforge.tasks.batches import make_batch
-from plmforge.tasks.subject import Classes
+from plmforge.tasks.classification import Classification
 from plmforge.text.vocabularies.kinds import VocabularySettings, train_vocabulary
 from plmforge.text.vocabularies.restriction import restrict_vocabulary
 from tests.helpers import make_documents
 from tests.test_inference import CPU, random_bundle, random_texts
 
-TASK = ClassificationConfig(labels=("a", "b"))
+TASK = Classification(TaskConfig(labels=("a", "b")))
 
 
 def opened(checkpoint):

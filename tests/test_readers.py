@@ -15,8 +15,9 @@ import pytest
 from pyarrow import parquet
 
 from plmforge import InputError
+from plmforge.text.cells import class_ids, find_classes
 from plmforge.text.columns import Columns
-from plmforge.text.examples import class_ids, find_classes, open_texts, read_examples, texts_of
+from plmforge.text.examples import open_texts, read_examples, texts_of
 from plmforge.text.readers import json_rows, source
 from plmforge.text.tables import open_table
 

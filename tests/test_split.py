@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from plmforge import InputError
+from plmforge.text.cells import class_ids
 from plmforge.text.columns import Columns
-from plmforge.text.examples import class_ids, read_examples
+from plmforge.text.examples import read_examples
 from plmforge.text.split import find_groups, hold_out
 from plmforge.text.times import time_order
 

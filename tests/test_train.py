@@ -14,9 +14,8 @@ from sklearn.linear_model import LogisticRegression
 import plmforge
 from plmforge import InputError
 from plmforge.support.atomic import NewFolder
-from plmforge.tasks.classification import Classification
 from plmforge.training import warm_start
-from tests.helpers import make_rows, open_network, save_reference, sentence, write_csv
+from tests.helpers import classifying, make_rows, save_reference, sentence, write_csv
 
 
 def accuracy(model, rows):
@@ -91,13 +90,12 @@ def test_training_reads_past_the_window(base):
 
 def test_the_warm_start_is_logistic_regression(classifier, monkeypatch):
     monkeypatch.setattr(warm_start, "ITERATIONS", 300)
-    checkpoint, network = open_network(classifier)
-    network.head.output.weight.data.zero_()
-    network.head.output.bias.data.zero_()
     torch.manual_seed(0)
     classes = np.arange(300) % 3
     features = torch.randn(300, 64) + torch.eye(64)[classes] + 2
-    task = Classification(network, checkpoint.tokenize([]), classes, np.bincount(classes))
+    task = classifying(classifier, [], classes, np.bincount(classes))
+    for weight in task.network.head.output.parameters():
+        weight.data.zero_()
     probe = warm_start.fit_probe(task, features, classes, penalty=0.1)
     centred = (features - features.mean(0)).double().numpy()
     inputs = np.c_[centred / np.sqrt((centred**2).sum(1).mean()), np.ones(300)]
@@ -195,9 +193,7 @@ def relabelled(label):
     ("rows", "options", "cause"),
     [
         (make_rows(20, ("food",)), {}, "one class"),
-        (relabelled(lambda i: i % 30 / 7), {}, "measurements"),
         (relabelled(lambda i: f"id{i}"), {}, "different value in most rows"),
-        (relabelled(lambda i: ["a", "b", "a,b"][i % 3]), {}, "several labels"),
         ([{"text": f"บัตรของฉันหาย {i}", "label": i % 2} for i in range(40)], {}, "unknown tokens"),
         (make_rows(30), {"set": ["warmpu=0.2"]}, "Did you mean 'warmup'"),
         (make_rows(30), {"set": {"window": 5000}}, "48 tokens at most"),
@@ -247,4 +243,4 @@ def test_a_refit_keeps_the_penalty_that_its_calibration_assumes(base, monkeypatc
 def test_further_training_keeps_the_threshold(base):
     first = plmforge.train(make_rows(300), model=base, out="a", epochs=0, min_precision=0.9)
     second = plmforge.train(make_rows(90, seed=1), model="a", out="b", epochs=0)
-    assert second.task.threshold == first.task.threshold < 1
+    assert second.config.task.threshold == first.config.task.threshold < 1

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from plmforge.jobs.load import load
     from plmforge.jobs.predict import predict
     from plmforge.jobs.pretrain import pretrain
+    from plmforge.jobs.run import run
     from plmforge.jobs.systems import systems
     from plmforge.jobs.train import train
     from plmforge.jobs.vocab import vocab
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "predict",
     "pretrain",
+    "run",
     "systems",
     "train",
     "vocab",

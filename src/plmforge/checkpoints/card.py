@@ -8,10 +8,29 @@ from pathlib import Path
 from plmforge.checkpoints.model import Checkpoint
 
 OPEN = 'plmforge.load("path/to/this/folder")'
-USAGE = {
-    ("plmforge", "text-classification"): f'{OPEN}.predict(["some text"])',
-    ("plmforge", "fill-mask"): f'{OPEN}.predict(["some [MASK]"])',
-    ("plmforge", "feature-extraction"): f'{OPEN}.embed(["some text"])',
+TEXT, PAIR = 'predict(["some text"])', 'predict([("a question", "a passage")])'
+# For each task: the title, the Hub's tag, and a call.
+USES = {
+    "classification": ("Text classifier", "text-classification", TEXT),
+    "multilabel": ("Multi-label classifier", "text-classification", TEXT),
+    "regression": ("Text regressor", "text-classification", TEXT),
+    "ner": ("Entity tagger", "token-classification", TEXT),
+    "qa": ("Question answerer", "question-answering", PAIR),
+    "choice": (
+        "Multiple-choice model",
+        "multiple-choice",
+        'predict([{"question": "Which?", "choices": ["this", "that"]}])',
+    ),
+    "rerank": ("Reranker", "text-ranking", PAIR),
+    "extract": ("Extractive summariser", "token-classification", TEXT),
+    "several": ("Multi-task model", "text-classification", TEXT),
+    "masks": ("Text encoder", "fill-mask", 'predict(["some [MASK]"])'),
+    "embedding": ("Text encoder", "feature-extraction", 'embed(["some text"])'),
+}
+WITHOUT_PIPELINES = {
+    "qa": "transformers.AutoModelForQuestionAnswering.from_pretrained",
+    "choice": "transformers.AutoModelForMultipleChoice.from_pretrained",
+    "rerank": "transformers.AutoModelForSequenceClassification.from_pretrained",
 }
 ONNX_USAGE = """import os
 
@@ -37,7 +56,9 @@ def write_card(
 ) -> None:
     origin, task, record = checkpoint.origin, checkpoint.config.task, checkpoint.record
     fills = checkpoint.config.network.words
-    use = "text-classification" if task else "fill-mask" if fills else "feature-extraction"
+    several = checkpoint.config.tasks
+    kind = task.kind if task else "several" if several else "masks" if fills else "embedding"
+    title, use, call = USES[kind]
     header = {
         "library_name": library,
         "pipeline_tag": use,
@@ -48,13 +69,15 @@ def write_card(
         commit = f" at commit {_plain(origin.commit)}" if origin.commit else ""
         licence = _plain(origin.licence or "not stated")
         source = f"{_plain(origin.name)}{commit}, whose licence is {licence}"
-    usage = USAGE.get((library, use), f'{library}.pipeline("{use}", "path/to/this/folder")')
+    opener = f"{WITHOUT_PIPELINES[kind]}(" if kind in WITHOUT_PIPELINES else None
+    opener = opener or f'transformers.pipeline("{use}", '
+    usage = f"{OPEN}.{call}" if library == "plmforge" else f'{opener}"path/to/this/folder")'
     code = ONNX_USAGE if library == "onnx" else f"import {library}\n\n{usage}"
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value),
         "---",
-        f"# Text {'classifier' if task else 'encoder'}\n",
+        f"# {title}\n",
         f"Made with plmforge from {source}.\n",
         f"```python\n{code}\n```",
     ]
@@ -62,13 +85,13 @@ def write_card(
         licence = _plain(student["licence"] or "not stated")
         lines.append(f"\nIts student started from {_plain(student['name'])} (licence {licence}).")
     if "metrics" in record:
-        unit = "rows" if task else "tokens"
+        unit = "rows" if task or several else "tokens"
         lines += [f"\n## Scores\n\nOn {record[unit]['dev']:,} held-out {unit}.\n"]
         lines += ["| Metric | Score |", "|---|---|"]
         lines += [
             f"| {_plain(k)} | {v:.4f} |" for k, v in record["metrics"].items() if v is not None
         ]
-    if task:
+    if task and task.labels:
         lines += ["\n## Labels\n", ", ".join(map(_plain, task.labels))]
     if limits:
         lines += ["\n## Differences from the source model\n", *(f"- {limit}" for limit in limits)]

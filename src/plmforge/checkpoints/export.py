@@ -1,27 +1,50 @@
 """Writes a folder that transformers loads with its stock classes."""
 
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from plmforge.checkpoints.card import write_card
-from plmforge.checkpoints.families import Family
+from plmforge.checkpoints.families import CLASSES, Family
 from plmforge.checkpoints.files import write_json, write_tensors
-from plmforge.checkpoints.model import Checkpoint, ModelConfig
+from plmforge.checkpoints.model import Checkpoint, ModelConfig, TaskConfig
 from plmforge.checkpoints.published import POOLING_FLAGS
 from plmforge.checkpoints.stock_head import with_stock_head
 from plmforge.checkpoints.translate import find_family, to_theirs, write_config
 from plmforge.checkpoints.vocabulary import added_tokens
 from plmforge.nn.config import TransformerConfig
 from plmforge.nn.weights import relayered
+from plmforge.support.errors import InputError
+
+PROBLEMS = {
+    "classification": "single_label_classification",
+    "multilabel": "multi_label_classification",
+    "regression": "regression",
+}
+DECISIONS = {"kind", "threshold", "thresholds", "least"}
+"""What an export keeps of a task, beside its labels, for whoever decodes its outputs."""
+LEFT_TO_DO = {
+    "multilabel": "scores each label: keep those that reach their `thresholds` in config.json.",
+    "ner": "scores each token: read the tag of each word's first.",
+    "qa": "scores each token as a start and an end. The first token stands for no answer.",
+    "choice": "scores one pair at a time: the context, and the question followed by a choice.",
+    "extract": "scores each token: wrap each sentence in the special tokens, and read its first.",
+}
 
 
 def write_published(checkpoint: Checkpoint, folder: Path) -> list[str]:
     """Write the model, and return what transformers will do differently."""
-    config, task = checkpoint.config, checkpoint.config.task
-    family = find_family(config.family, "The model")
+    config = checkpoint.config
+    task = config.task if config.network.head else None
+    if task and task.clusters:
+        raise InputError("transformers has no class for clusters of labels. Use --format onnx.")
+    family = find_family(config.family, "The model").for_task(task.kind if task else None)
     weights = {name: tensor.float() for name, tensor in checkpoint.weights.items()}
     if task:
         for name in "head.output.weight", "head.output.bias":
             weights[name] = weights[name] / task.temperature
+        weights["head.output.bias"] += torch.tensor(task.shifts or 0.0)
     network, weights = with_stock_head(config.network, weights, family.head_activation)
     if network.encoder.shared or _shares_otherwise(family, network.encoder):
         network, weights = relayered(network, weights)
@@ -46,12 +69,7 @@ def write_published(checkpoint: Checkpoint, folder: Path) -> list[str]:
         content.setdefault("architectures", [family.architecture + stock])
     content.setdefault("architectures", [f"{family.architecture}Model"])
     if task:
-        content |= {
-            "architectures": [f"{family.architecture}ForSequenceClassification"],
-            "problem_type": "single_label_classification",
-            "id2label": dict(enumerate(task.labels)),
-            "label2id": {label: index for index, label in enumerate(task.labels)},
-        }
+        content |= _task_config(family, task)
     write_json(folder / "config.json", content)
     _write_tokenizer(checkpoint, folder)
     if config.sentence_encoder and not task:
@@ -61,6 +79,22 @@ def write_published(checkpoint: Checkpoint, folder: Path) -> list[str]:
         limits.append(f"transformers has no place for the {' and '.join(sorted(lost))} head.")
     write_card(checkpoint, folder, "transformers", limits)
     return limits
+
+
+def _task_config(family: Family, task: TaskConfig) -> dict[str, Any]:
+    labels = task.labels or [f"LABEL_{index}" for index in range(task.outputs)]
+    content: dict[str, Any] = {
+        "architectures": [
+            family.architecture + CLASSES.get(task.kind, "ForSequenceClassification")
+        ],
+        "problem_type": PROBLEMS.get(task.kind),
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: index for index, label in enumerate(labels)},
+        "plmforge": task.model_dump(include=DECISIONS),
+    }
+    if task.kind == "rerank":  # Its CrossEncoder would otherwise add a sigmoid.
+        content["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
+    return content
 
 
 def _shares_otherwise(family: Family, encoder: TransformerConfig) -> bool:
@@ -110,7 +144,11 @@ def _write_sentence_modules(config: ModelConfig, folder: Path) -> None:
 def limits_of(config: ModelConfig, runner: str) -> list[str]:
     """What plmforge does around a model, and whoever runs an export must do instead."""
     task, limits = config.task, []
-    if task and task.threshold is not None:
+    if task and task.kind in LEFT_TO_DO:
+        limits.append(f"{runner} {LEFT_TO_DO[task.kind]}")
+    if task and task.clusters:
+        limits.append("Multiply a label's score by that of its cluster. Those follow the labels.")
+    if task and task.kind == "classification" and task.threshold is not None:
         limits.append(f"{runner} always gives a label: drop scores under {task.threshold:.6f}.")
     if task and task.columns and len(task.columns.text) > 1:
         limits.append(f"{runner} takes one text: join the text columns with line breaks.")

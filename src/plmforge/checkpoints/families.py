@@ -28,9 +28,34 @@ class Family:
     """BERT's config keys that this family spells otherwise, or lacks."""
     positions_follow_padding: bool = False
     always_projected: bool = False
+    choice_dense: str | None = None
+    """The dense layer of its multiple-choice head, if that is not the classifier's."""
+
+    @property
+    def norms_tokens(self) -> bool:
+        """Whether its heads for tokens are like its classifier. Others are a bare matrix."""
+        return self.dialect == "modernbert"
+
+    def for_task(self, kind: str | None) -> "Family":
+        """With the names that this task's class gives to the head."""
+        names = {}
+        if kind in ("ner", "extract", "qa") and not self.norms_tokens:
+            names = {"head.output": "qa_outputs" if kind == "qa" else "classifier"}
+        elif kind == "choice" and self.choice_dense:
+            names = _head("head", self.choice_dense, "classifier")
+        return replace(self, heads={**self.heads, **names})
 
     def holds(self, head: str) -> bool:
         return f"heads.{head}.output" in self.heads
+
+
+CLASSES = {
+    "ner": "ForTokenClassification",
+    "extract": "ForTokenClassification",
+    "qa": "ForQuestionAnswering",
+    "choice": "ForMultipleChoice",
+}
+"""The other tasks with a head are `ForSequenceClassification`."""
 
 
 def our_activation(name: str) -> str:
@@ -104,6 +129,7 @@ ROBERTA = replace(
     word_activation="gelu",
     defaults={**BERT.defaults, "pad_token_id": 1},
     positions_follow_padding=True,
+    choice_dense="roberta.pooler.dense",
 )
 
 ELECTRA = replace(
@@ -127,6 +153,7 @@ ELECTRA = replace(
     },
     word_activation="gelu",
     head_activation="gelu",
+    choice_dense="sequence_summary.summary",
     defaults={**BERT.defaults, "embedding_size": 128},
     renamed_keys={"num_hidden_groups": None},
 )

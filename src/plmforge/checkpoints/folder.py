@@ -21,6 +21,7 @@ from plmforge.checkpoints.model import (
     Origin,
     check_weights,
 )
+from plmforge.checkpoints.one_head import one_task, one_task_bundle, split_name
 from plmforge.checkpoints.vocabulary import read_tokenizer
 from plmforge.support.atomic import PathLike
 from plmforge.support.console import note, warn
@@ -46,18 +47,21 @@ class Runtime(Value):
 
 
 def read_checkpoint(model: PathLike) -> Checkpoint:
+    model, task = split_name(model)
     folder, commit = locate(model)
     if _read_runtime(folder).fallback_below is not None:
         note(f"{model} passes unsure texts to a larger model. Only its small model is used here.")
-    return _read_checkpoint(model, folder, commit)
+    checkpoint = _read_checkpoint(model, folder, commit)
+    return checkpoint if task is None else one_task(checkpoint, task)
 
 
 def has_fallback(model: PathLike) -> bool:
-    return _read_runtime(locate(model)[0]).fallback_below is not None
+    return _read_runtime(locate(split_name(model)[0])[0]).fallback_below is not None
 
 
 def read_bundle(model: PathLike) -> Bundle:
     """A folder that is as plmforge wrote it opens without torch."""
+    model, task = split_name(model)
     folder, commit = locate(model)
     bundle, below = _read_bundle(model, folder, commit), _read_runtime(folder).fallback_below
     if below is not None:
@@ -66,7 +70,7 @@ def read_bundle(model: PathLike) -> Bundle:
         if not (ours and theirs and len(ours.labels) == len(theirs.labels)):
             raise InputError(f"{model} and its {FALLBACK_FOLDER} folder have different labels.")
         bundle.fallback = Fallback(larger, below)
-    return bundle
+    return bundle if task is None else one_task_bundle(bundle, task)
 
 
 def _read_runtime(folder: Path) -> Runtime:
@@ -157,10 +161,16 @@ def write_bundle(bundle: Bundle, folder: Path) -> None:
     files.write_arrays(folder / PRIVATE_FILE, bundle.private)
     if bundle.int8:
         files.write_arrays(folder / INT8_FILE, bundle.int8)
-    bundle.graph(config.network.pooling, "fp32")
-    if config.task:
+    bundle.graph(config.vector_pooling, "fp32")
+    if config.task and config.task.kind == "embedding":
+        bundle.graph(config.vector_pooling, bundle.precision)
+    if config.task or config.tasks:
         bundle.graph("answer", bundle.precision)
+    if config.network.head:
         bundle.graph("head", "fp32")
+    for name, task in config.tasks.items():
+        if task.outputs:
+            bundle.graph(f"heads.{name}", "fp32")
     graphs = {name: np.frombuffer(graph, np.uint8) for name, (graph, _) in bundle.graphs.items()}
     files.write_arrays(folder / GRAPHS_FILE, graphs)
     inputs = {name: names for name, (_, names) in bundle.graphs.items()}

@@ -17,6 +17,7 @@ WEIGHTS = [
     f"{FALLBACK_FOLDER}/*",
 ]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
+LONGEST_WAIT = 86_400
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
 
 
@@ -30,8 +31,11 @@ def locate(model: PathLike, *, weights: bool = True) -> tuple[Path, str | None]:
     name = HUB_NAME.fullmatch(model) if isinstance(model, str) else None
     if path.exists() or not name:
         raise InputError(f"{model} is not a folder. Give a model's folder, or its name on the Hub.")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
+
+    # Mirrors ask for a wait of years, which overflows the HTTP client's call to `poll`.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
 
     class WhenSlow(tqdm):
         """A cached model is found at once, and needs no progress bar."""

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from plmforge.nn.config import NetworkConfig, Rows
+from plmforge.nn.config import NetworkConfig, Pooling, Rows
 from plmforge.support.errors import InputError, listing
 from plmforge.support.values import Value
 from plmforge.text.columns import Columns
+from plmforge.text.task_columns import Kind
 from plmforge.text.tokenizer import Tokenizer
 from plmforge.text.windows import Text, Windows, tokenize
 
@@ -20,14 +21,50 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
-class ClassificationConfig(Value):
-    kind: Literal["classification"] = "classification"
-    labels: tuple[str, ...]
+class TaskConfig(Value):
+    kind: Kind = "classification"
+    labels: tuple[str, ...] = ()
+    """The classes, the labels or the tags."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
+    shifts: tuple[float, ...] = ()
+    """The head's outputs are divided by `temperature`, and these are added."""
     threshold: float | None = None
-    """A text whose best score is lower gets no label."""
+    """A text whose best score is lower gets no label. For `qa` it is the least lead over none."""
+    thresholds: tuple[float, ...] = ()
+    """The score from which each label of `multilabel` is given."""
+    least: Annotated[int, Field(ge=0)] = 0
+    """The labels that `multilabel` always gives, or the sentences that `extract` does."""
+    clusters: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    """Each label's cluster, which has an output of its own after those of the labels."""
+    lenient: bool = False
+    """Whether any sequence of tags may be decoded. A published head's scheme is not known."""
     columns: Columns | None = None
     """The columns that it was trained on."""
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if {len(self.thresholds), len(self.clusters)} - {0, len(self.labels)}:
+            raise ValueError("thresholds and clusters need one value for each label")
+        if len(self.shifts) not in (0, self.outputs):
+            raise ValueError("the shifts need one value for each output")
+        return self
+
+    @property
+    def outputs(self) -> int:
+        if self.kind in ("classification", "multilabel", "ner"):
+            return len(self.labels) + max(self.clusters, default=-1) + 1
+        return {"qa": 2, "embedding": 0}.get(self.kind, 1)
+
+    @property
+    def per_token(self) -> bool:
+        return self.kind in ("ner", "qa", "extract")
+
+    @property
+    def squash(self) -> Literal["Softmax", "Sigmoid"] | None:
+        """What turns a row of outputs into probabilities, if anything does."""
+        if self.kind in ("classification", "ner"):
+            return "Softmax"
+        return "Sigmoid" if self.kind in ("multilabel", "extract") else None
 
 
 class ModelConfig(Value):
@@ -36,21 +73,36 @@ class ModelConfig(Value):
     """The transformers architecture that it exports to."""
     network: NetworkConfig
     window: Rows
+    overlap: Annotated[int, Field(ge=0)] = 0
+    """Tokens that a long text's windows share, so that none is read without its neighbours."""
     max_length: Rows | None = None
     sentence_encoder: bool = False
     """Whether its pooling was trained to give sentence vectors."""
     unit_vectors: bool = False
     special_tokens: dict[str, str] = Field(default_factory=dict)
-    task: ClassificationConfig | None = None
+    task: TaskConfig | None = None
+    tasks: dict[str, TaskConfig] = Field(default_factory=dict)
+    """In place of `task`, several. Each has the head of its name."""
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         if self.window > self.network.encoder.max_tokens:
             raise ValueError(f"the window can be {self.network.encoder.max_tokens} tokens at most")
-        head = self.network.head
-        if (head and head.outputs) != (self.task and len(self.task.labels)):
-            raise ValueError("the head needs one output for each label")
+        network = self.network
+        named = [(network.heads.get(name), task) for name, task in self.tasks.items()]
+        for head, task in [(network.head, self.task), *named]:
+            if (head.outputs if head else 0) != (task.outputs if task else 0):
+                raise ValueError("the head needs one output for each label")
+        if (network.pooling == "none") != bool(self.tasks or (self.task and self.task.per_token)):
+            raise ValueError("the pooling does not suit the task")
+        if network.pooling == "none" and not (self.overlap or self.tasks):
+            raise ValueError("a task on tokens needs windows that overlap")
         return self
+
+    @property
+    def vector_pooling(self) -> Pooling:
+        """That which gives its one vector for a text."""
+        return "mean" if self.network.pooling == "none" else self.network.pooling
 
 
 class Origin(Value):
@@ -93,9 +145,12 @@ class Checkpoint:
             digest.update(self.weights[name].float().contiguous().cpu().numpy().data)
         return digest.hexdigest()
 
-    def tokenize(self, texts: Iterable[Text], max_length: int | None = None) -> Windows:
+    def tokenize(
+        self, texts: Iterable[Text], max_length: int | None = None, *, located: bool = False
+    ) -> Windows:
         config = self.config
-        windows = tokenize(self.tokenizer, texts, config.window, max_length or config.max_length)
+        limits = config.window, max_length or config.max_length, config.overlap
+        windows = tokenize(self.tokenizer, texts, *limits, located=located)
         embedding = config.network.encoder.embedding
         if windows.ids.max(initial=0) >= embedding.vocabulary:
             raise InputError(
@@ -104,6 +159,11 @@ class Checkpoint:
             )
         windows.segments.clip(max=embedding.features.get("segment", 1) - 1, out=windows.segments)
         return windows
+
+
+def usual_overlap(task: TaskConfig, window: int) -> int:
+    """An answer is longer than a name, and must lie whole in one window."""
+    return max(1, window // (3 if task.kind == "qa" else 6)) if task.per_token else 0
 
 
 def check_weights(

@@ -6,8 +6,9 @@ import tokenizers
 
 from plmforge.checkpoints.bundle import Bundle
 from plmforge.checkpoints.card import write_card
-from plmforge.checkpoints.export import limits_of, readable_length
+from plmforge.checkpoints.export import DECISIONS, limits_of, readable_length
 from plmforge.checkpoints.files import write_json
+from plmforge.checkpoints.model import TaskConfig
 from plmforge.graphs.standalone import Stage, write_standalone
 
 
@@ -26,7 +27,7 @@ def write_onnx(bundle: Bundle, folder: Path, precision: str) -> list[str]:
     task, content = config.task, {"max_length": length, "precision": precision}
     write_json(
         folder / "config.json",
-        content | (task.model_dump(include={"labels", "threshold"}) if task else {}),
+        content | (task.model_dump(include={"labels", "clusters", *DECISIONS}) if task else {}),
     )
     limits = limits_of(config, "The graph")
     if config.max_length != length:
@@ -39,7 +40,5 @@ def write_onnx(bundle: Bundle, folder: Path, precision: str) -> list[str]:
 
 def _stage(bundle: Bundle, precision: str) -> Stage:
     config, arrays = bundle.described.config, bundle.arrays(precision)
-    temperature = config.task.temperature if config.task else 1.0
-    return Stage(
-        config.network, arrays, temperature, bundle.fallback.sureness if bundle.fallback else 0
-    )
+    task, sureness = config.task or TaskConfig(), bundle.fallback.sureness if bundle.fallback else 0
+    return Stage(config.network, arrays, task.temperature, task.shifts, task.squash, sureness)

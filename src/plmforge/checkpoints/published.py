@@ -1,17 +1,25 @@
 """Reads a folder in the format of transformers or sentence-transformers."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from plmforge.checkpoints.families import Family
+from plmforge.checkpoints.families import CLASSES, Family
 from plmforge.checkpoints.files import read_json, read_weights
-from plmforge.checkpoints.model import Checkpoint, ModelConfig, Origin, check_weights
+from plmforge.checkpoints.model import (
+    Checkpoint,
+    ModelConfig,
+    Origin,
+    TaskConfig,
+    check_weights,
+    usual_overlap,
+)
 from plmforge.checkpoints.translate import find_family, read_config, their_shapes, to_ours
 from plmforge.checkpoints.vocabulary import read_special_tokens, read_tokenizer
-from plmforge.nn.config import NetworkConfig
+from plmforge.nn.config import HeadConfig, NetworkConfig
 from plmforge.support.errors import InputError, listing, reading
 
 POOLING_FLAGS = {"first": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
@@ -32,21 +40,28 @@ def read_published(folder: Path, name: str, commit: str | None) -> Checkpoint:
     tensors = _standard_names(family, read_weights(folder))
     tokenizer = read_tokenizer(folder)
     with reading(name):
-        labels = _labels(content, tensors.get(f"{family.heads['head.output']}.bias"))
-        sentence = {} if labels else _sentence_settings(folder)
-        if labels and fullest.head:
-            network = fullest.but(head=fullest.head.but(outputs=len(labels)), words=None, heads={})
+        kind = _kind(content)
+        family = family.for_task(kind)
+        bias = tensors.get(f"{family.heads['head.output']}.bias")
+        task = _task(kind, content, bias, name + _card(folder)) if kind else None
+        sentence = {} if task else _sentence_settings(folder)
+        if task and fullest.head:
+            bare = task.per_token and not family.norms_tokens
+            head = HeadConfig(outputs=1, normed=False) if bare else fullest.head
+            network = fullest.but(head=head.but(outputs=task.outputs), words=None, heads={})
+            network = network.but(pooling="none") if task.per_token else network
         else:
             network = _with_heads_found(family, fullest, content, tensors)
             network = network.but(pooling=sentence.pop("pooling", "mean"))
         stated = read_json(folder / "tokenizer_config.json").get("model_max_length")
-        window = sentence.pop("window", None) or stated or encoder.max_tokens
+        window = int(min(sentence.pop("window", None) or stated or math.inf, encoder.max_tokens))
         fields = {
             "family": content["model_type"],
             "network": network,
-            "window": int(min(window, encoder.max_tokens)),
+            "window": window,
+            "overlap": usual_overlap(task, window) if task else 0,
             "special_tokens": read_special_tokens(folder, tokenizer),
-            "task": {"labels": labels} if labels else None,
+            "task": task,
         }
     config = ModelConfig.parse(fields | sentence, source)
     shapes = their_shapes(family, config.network)
@@ -86,15 +101,25 @@ def _standard_names(family: Family, tensors: dict[str, Tensor]) -> dict[str, Ten
     }
 
 
-def _labels(content: dict[str, Any], bias: Tensor | None) -> list[str]:
-    """The classes of a head that picks one label for a text. Other heads give none."""
-    classifies = any("SequenceClassification" in a for a in content.get("architectures") or ())
-    single = content.get("problem_type") in (None, "single_label_classification")
-    if not (classifies and single):
-        return []
+def _kind(content: dict[str, Any]) -> str | None:
+    classes = " ".join(content.get("architectures") or ())
+    if "ForSequenceClassification" in classes:
+        problems = {"multi_label_classification": "multilabel", "regression": "regression"}
+        return problems.get(str(content.get("problem_type")), "classification")
+    return next((kind for kind, name in CLASSES.items() if name in classes), None)
+
+
+def _task(kind: str, content: dict[str, Any], bias: Tensor | None, card: str) -> TaskConfig | None:
     names = content.get("id2label") or {}
     count = len(bias) if bias is not None else len(names) or 2
-    return [str(names.get(str(i), f"LABEL_{i}")) for i in range(count)] if count > 1 else []
+    fields: dict[str, Any] = {"kind": "rerank" if (kind, count) == ("classification", 1) else kind}
+    if fields["kind"] in ("classification", "multilabel", "ner"):
+        fields["labels"] = [str(names.get(str(i), f"LABEL_{i}")) for i in range(count)]
+    # Only a head that has met unanswerable questions has a meaningful score for no answer.
+    if kind == "qa" and re.search(r"squad[-_ ]?v?2", card, re.IGNORECASE):
+        fields["threshold"] = 0
+    task = TaskConfig(**fields | content.get("plmforge", {}), lenient=kind == "ner")
+    return task if bias is None or task.outputs == count else None
 
 
 def _sentence_settings(folder: Path) -> dict[str, Any]:
@@ -123,8 +148,11 @@ def _sentence_settings(folder: Path) -> dict[str, Any]:
     }
 
 
-def _licence(folder: Path) -> str | None:
+def _card(folder: Path) -> str:
     card = folder / "README.md"
-    text = card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
-    found = re.search(r"^license:\s*(?:- )?['\"]?([\w.-]+)", text, re.MULTILINE)
+    return card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
+
+
+def _licence(folder: Path) -> str | None:
+    found = re.search(r"^license:\s*(?:- )?['\"]?([\w.-]+)", _card(folder), re.MULTILINE)
     return found[1] if found else None

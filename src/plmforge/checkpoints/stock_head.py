@@ -21,7 +21,7 @@ NORM_GAIN = 2.0**10
 def with_stock_head(
     config: NetworkConfig, weights: Weights, activation: Activation
 ) -> tuple[NetworkConfig, Weights]:
-    if config.head is None or config.head.hidden:
+    if config.head is None or config.head.hidden or not config.head.normed:
         return config, weights
     width, norm = config.encoder.width, config.encoder.norm
     if activation == "linear":  # This head can pool by the mean, and has a norm of its own.

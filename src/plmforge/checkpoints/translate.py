@@ -35,7 +35,8 @@ def write_config(family: Family, network: NetworkConfig, padding_id: int) -> dic
         f"transformers' {family.architecture} cannot hold this model's shape. It exports with "
         "--format onnx."
     )
-    if not network.encoder.is_plain or network.exits or network.survivors:
+    shortcuts = network.exits or network.survivors
+    if not network.encoder.is_plain or shortcuts or network.mix or network.read_at:
         raise refusal
     content = DIALECTS[family.dialect][1](family, network, padding_id)
     try:

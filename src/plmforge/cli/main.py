@@ -12,6 +12,7 @@ from plmforge.cli import options as shared
 from plmforge.cli.output import (
     print_compression,
     print_coverage,
+    print_labels,
     print_metrics,
     print_pretraining,
     print_report,
@@ -58,7 +59,14 @@ def train(
         str | None,
         Option(metavar="NAME", help="The base model. By default, one that fits the text."),
     ] = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="classification.")] = None,
+    task: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="classification, multilabel, regression, ner, qa, choice, embedding, rerank or "
+            "extract. By default, what the file shows.",
+        ),
+    ] = None,
     dev: Annotated[
         str | None, Option(metavar="FILE", help="Rows to score on. By default, held out.")
     ] = None,
@@ -69,7 +77,10 @@ def train(
         bool, Option("--compress", help="Then make it as fast as --max-drop allows.")
     ] = False,
     max_drop: shared.MaxDrop = None,
-    method: shared.Method = None,
+    method: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A way to transfer or compress, such as lora. Repeatable."),
+    ] = None,
     text_column: shared.TextColumn = None,
     pair_column: shared.PairColumn = None,
     label_column: shared.LabelColumn = None,
@@ -98,7 +109,7 @@ def train(
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
 ) -> None:
-    """Fine-tune a classifier on labelled text."""
+    """Fine-tune a model on labelled text."""
     print_report(plmforge.train(**locals()).report, out)
 
 
@@ -130,7 +141,7 @@ def compress(
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
 ) -> None:
-    """Make a classifier as fast as a budget of accuracy allows."""
+    """Make a model as fast as a budget of accuracy allows."""
     report = plmforge.compress(**locals()).report
     print_compression(report["compression"])
     print(f"Saved {out} after {report['seconds']:.0f} s.")
@@ -150,7 +161,7 @@ def evaluate(
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
 ) -> None:
-    """Score a classifier on labelled text, or a masked-word model on any text."""
+    """Score a model on labelled text, or a masked-word model on any text."""
     result = plmforge.evaluate(**_without(locals(), "as_json"))
     if as_json:
         print(json.dumps(result))
@@ -158,6 +169,7 @@ def evaluate(
         unit = "tokens" if result["task"] == "masked_words" else "rows"
         print(f"{result['task']}, {result['count']:,} {unit}")
         print_metrics(result["metrics"])
+        print_labels(result.get("per_label", {}))
 
 
 @app.command()
@@ -169,6 +181,13 @@ def predict(
     text_column: shared.TextColumn = None,
     pair_column: shared.PairColumn = None,
     top_k: Annotated[int | None, Option(metavar="K", help="Add the K best answers.")] = None,
+    labels: Annotated[
+        str | None, Option(metavar="A,B,C", help="Choose among these, without training.")
+    ] = None,
+    template: Annotated[
+        str | None, Option(metavar="TEXT", help="Words each label, as in 'It is about {}.'")
+    ] = None,
+    keyphrases: Annotated[int | None, Option(metavar="N", help="Find N in each text.")] = None,
     max_length: shared.MaxLength = None,
     out: Annotated[
         str, Option(metavar="FILE", help="A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file.")
@@ -178,7 +197,7 @@ def predict(
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
 ) -> None:
-    """Label texts or fill their masks, and print one line of JSON for each."""
+    """Answer for texts or fill their masks, and print one line of JSON for each."""
     plmforge.predict(**locals())
 
 
@@ -191,7 +210,7 @@ def embed(
     text_column: shared.TextColumn = None,
     pair_column: shared.PairColumn = None,
     pooling: Annotated[
-        str | None, Option(metavar="NAME", help="mean, first, max or none. By default, its own.")
+        str | None, Option(metavar="NAME", help="mean, first, max, sbert-wk or none.")
     ] = None,
     max_length: shared.MaxLength = None,
     out: Annotated[str, Option(metavar="FILE", help="A .npy or .jsonl file.")] = "-",
@@ -283,6 +302,23 @@ def vocab(
 ) -> None:
     """Train a vocabulary, or extend a model's."""
     print_vocabulary(plmforge.vocab(**locals()), out)
+
+
+@app.command()
+def run(
+    file: Annotated[str, Argument(help="A TOML file with a table for each stage.")],
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="By default, named after the file.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Run every stage again.")] = False,
+    device: shared.Device = "auto",
+    precision: shared.Precision = "auto",
+    threads: shared.Threads = None,
+) -> None:
+    """Run a chain of stages, and skip those whose inputs have not changed."""
+    for name, stage in plmforge.run(**locals()).items():
+        print(f"{name}: {stage['out'] or stage['verb']}{' (unchanged)' * stage['skipped']}")
+        print_metrics(stage["metrics"] or {})
 
 
 @app.command()

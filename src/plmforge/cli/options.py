@@ -24,7 +24,7 @@ MaxLength = Annotated[
 
 Metric = Annotated[
     str | None,
-    Option(metavar="NAME", help="accuracy, macro_f1, weighted_f1, balanced_accuracy or mcc."),
+    Option(metavar="NAME", help="Such as macro_f1. By default, the task's usual one."),
 ]
 MaxDrop = Annotated[
     float | None, Option(metavar="POINTS", help="What compression may lose. By default, 1.0.")

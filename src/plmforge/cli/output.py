@@ -6,22 +6,35 @@ from typing import Any
 
 def print_metrics(metrics: Mapping[str, float | None]) -> None:
     for name, value in metrics.items():
-        form = "7.3f" if name == "loss" else "7.2%"
-        print(f"{name:<18} {'none' if value is None else format(value, form)}")
+        form = "7.4g" if name in ("rmse", "mae") else "7.3f" if name == "loss" else "7.2%"
+        print(f"{name:<21} {'none' if value is None else format(value, form)}")
+
+
+def print_labels(table: Mapping[str, Mapping[str, float]]) -> None:
+    width = max(map(len, map(repr, table)), default=0)
+    if table:
+        print(f"\n{'':{width}}  precision   recall       f1    count")
+    for name, own in table.items():
+        shares = "".join(f"{own[key]:9.2%}" for key in ("precision", "recall", "f1"))
+        print(f"{name!r:{width}}  {shares}{own['count']:9,}")
 
 
 def print_report(report: Mapping[str, Any], out: str) -> None:
-    metric, rows, metrics = report["settings"]["metric"], report["rows"], report["metrics"]
     if "compression" in report:
         print_compression(report["compression"])
     print(f"Saved {out} after {report['seconds']:.0f} s.")
-    print_coverage(report)
-    baseline = report["baseline"]
-    part = f" (from {baseline['rows']:,} rows)" if baseline["rows"] < rows["train"] else ""
-    print(
-        f"{metric} on {rows['dev']:,} held-out rows: {metrics[metric]:.2%}. "
-        f"TF-IDF baseline{part}: {baseline[metric]:.2%}."
-    )
+    for name, own in report.get("tasks", {"": report}).items():
+        metric, rows, beside = own["metric"], own["rows"], ""
+        print_coverage(own)
+        if baseline := report["baseline"]:
+            part = f" (from {baseline['rows']:,} rows)" if baseline["rows"] < rows["train"] else ""
+            beside = f" TF-IDF baseline{part}: {baseline[metric]:.2%}."
+        elif not name:
+            beside = f" With the encoder frozen: {report['history'][0]['metric']:.2%}."
+        score = f"{own['metrics'][metric] or 0:.2%}"
+        print(
+            f"{name}{': ' * bool(name)}{metric} on {rows['dev']:,} held-out rows: {score}.{beside}"
+        )
 
 
 def print_coverage(report: Mapping[str, Any]) -> None:
@@ -63,7 +76,10 @@ def print_compression(report: Mapping[str, Any]) -> None:
         f"loses {check['drop']:.2f} points ({check['low']:.2f} to {check['high']:.2f}; each end "
         "holds with 80% confidence)."
     )
-    print(f"Worst class: {worst['name']!r} loses {worst['drop']:.1f} on {worst['rows']:,} rows.")
+    if worst:
+        print(
+            f"Worst class: {worst['name']!r} loses {worst['drop']:.1f} on {worst['rows']:,} rows."
+        )
 
 
 def print_pretraining(report: Mapping[str, Any], out: str) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from plmforge.compression.subject import Subject
 from plmforge.nn.layout import Ints
 from plmforge.tasks.calibration import Z
-from plmforge.tasks.predictions import Scores
-from plmforge.tasks.subject import Subject
+from plmforge.tasks.task import Scores
 
 CHOICE_SHARE = 1 / 3
 # With this, the bound agrees with the exact one for a Poisson count of a few lost rows.
@@ -36,27 +36,31 @@ class Drop:
     at_stake: float
     """What the rows on which the models differ are worth."""
     rows: int
+    usual: float = 0.0
+    """The drop to expect from so much disagreement."""
 
     @classmethod
     def between(cls, subject: Subject, ours: Scores, theirs: Scores, rows: Ints) -> "Drop":
         """Only rows on which they differ add variance: each by the change that it makes alone."""
-        reference, differing = (
-            subject.score(theirs, rows),
-            np.flatnonzero(subject.differ(ours, theirs)),
-        )
+        reference, units = subject.score(theirs, rows), subject.units(theirs)
+        differing, count = np.unique(units[subject.differ(ours, theirs)]), len(np.unique(units))
         sample = differing[:: 1 + len(differing) // MOST_INFLUENCES]
         swapped, changes = theirs.copy(), np.zeros(len(sample))
-        for index, row in enumerate(sample):
-            swapped[row] = ours[row]
+        for index, own in enumerate(units == unit for unit in sample):
+            swapped[own] = ours[own]
             changes[index] = 100 * (reference - subject.score(swapped, rows))
-            swapped[row] = theirs[row]
+            swapped[own] = theirs[own]
         seen, scale = (
             100 * (reference - subject.score(ours, rows)),
             len(differing) / max(1, len(sample)),
         )
-        variance = max(0.0, scale * float(changes @ changes) - seen**2 / len(rows))
-        unit = max(100 / len(rows), math.sqrt(changes @ changes / max(1, len(sample))))
-        return cls(seen, math.sqrt(variance), unit, scale * float(np.abs(changes).sum()), len(rows))
+        # Each of a student's graded answers would stand out alone, by a shift that all share.
+        changes -= changes.mean() if subject.is_graded and len(sample) > 1 else 0
+        variance = max(0.0, scale * float(changes @ changes) - seen**2 / count)
+        unit = max(100 / count, math.sqrt(changes @ changes / max(1, len(sample))))
+        at_stake = scale * float(np.abs(changes).sum())
+        usual = seen if subject.is_graded else USUAL_LOSS * at_stake
+        return cls(seen, math.sqrt(variance), unit, at_stake, len(rows), usual)
 
     @property
     def margin(self) -> float:
@@ -70,7 +74,7 @@ class Drop:
     def forecast(self, rows: int) -> float:
         """The bound to expect on `rows` other rows. A lucky result here counts only by half."""
         likely, ratio = (
-            max(self.seen, (self.seen + USUAL_LOSS * self.at_stake) / 2),
+            max(self.seen, (self.seen + self.usual) / 2),
             self.rows / rows,
         )
         error = math.hypot(self.error, self.unit) * math.sqrt(ratio)

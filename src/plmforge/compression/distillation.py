@@ -10,14 +10,16 @@ from torch.nn import functional
 
 from plmforge.compression.pool import Pool
 from plmforge.compression.settings import Compression, Losses
+from plmforge.compression.subject import Classes, Subject
 from plmforge.compression.techniques import Passed, Technique
 from plmforge.nn.layout import Ints, Trace
 from plmforge.nn.network import Network
 from plmforge.objectives.matching import Matcher
 from plmforge.tasks.batches import make_batch
 from plmforge.tasks.objective import Objective, Term
-from plmforge.tasks.subject import Subject
 from plmforge.training.schedule import Order
+
+TOKEN_WEIGHT = 0.5
 
 
 class Pupil(nn.Module):
@@ -70,25 +72,43 @@ class Lesson:
             vectors = network.pool(make_batch(self.pool.texts, rows, self.settings.pass_tokens))
         sums["task"] = self._task_loss(network.head(vectors), rows)
         if losses.vectors:
-            taught = np.flatnonzero(rows < len(self.pool.outputs))
-            wanted = normalised(self.pool.vectors[rows[taught]].to(vectors))
-            gaps = pupil.widen(normalised(vectors[taught])) - wanted
-            sums["vectors"] = gaps.square().mean(1).sum()
+            taught = np.flatnonzero(rows < self.pool.answered)
+            wanted = normalised(self.pool.vectors[self.pool.units(rows[taught])].to(vectors))
+            gaps = (
+                pupil.widen(normalised(vectors if self.pool.per_token else vectors[taught]))
+                - wanted
+            )
+            sums["vectors"] = (
+                gaps.square().mean(1).sum() * self.pool.answered / len(self.pool.outputs)
+            )
         return sums
 
     def _task_loss(self, outputs: Tensor, rows: Ints) -> Tensor:
-        pool, losses = self.pool, self.losses
-        answered, labels = rows < len(pool.outputs), pool.labelled[rows]
+        pool, losses, subject = self.pool, self.losses, self.subject
+        if not isinstance(subject, Classes):
+            return (losses.outputs + losses.labels) * imitation_of(
+                pool, subject, outputs, rows, losses.temperature
+            )
+        answered, labels = rows < pool.answered, pool.labelled[rows]
         taught = np.flatnonzero(answered)
-        wanted = pool.outputs[rows[taught]].to(outputs)
-        total = losses.outputs * self.subject.imitation_loss(
-            outputs[taught], wanted, losses.temperature
+        total = losses.outputs * imitation_of(
+            pool, subject, outputs[taught], rows[taught], losses.temperature
         )
         # Where the teacher had no time to answer, the label takes its part too.
         for flags, weight in (labels >= 0, losses.labels), (~answered, losses.outputs):
             if weight and len(chosen := np.flatnonzero(flags)):
-                total = total + weight * self.subject.label_loss(outputs[chosen], labels[chosen])
+                total = total + weight * subject.label_loss(outputs[chosen], labels[chosen])
         return total
+
+
+def imitation_of(
+    pool: Pool, subject: Subject, outputs: Tensor, rows: Ints, temperature: float
+) -> Tensor:
+    lengths = pool.texts.lengths[pool.texts.windows_of(rows)[0]]
+    windows, taught = np.repeat(np.arange(len(lengths)), lengths), pool.outputs[pool.units(rows)]
+    loss = subject.imitation_loss(outputs, taught.to(outputs), temperature, windows)
+    # Most tokens are easy, so a text's few hard ones count about as much as a classifier's answer.
+    return loss * (TOKEN_WEIGHT if subject.task.config.kind == "ner" else 1)
 
 
 class Syllabus(Order):
@@ -96,7 +116,7 @@ class Syllabus(Order):
 
     def __init__(self, lesson: Lesson) -> None:
         first = lesson.settings.opening or lesson.losses
-        imitates = any(
+        imitates = not isinstance(lesson.subject, Classes) or any(
             each.outputs or each.vectors or each.matched for each in (first, lesson.losses)
         )
         rows = np.flatnonzero((lesson.pool.labelled >= 0) | imitates)

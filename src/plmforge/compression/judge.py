@@ -3,20 +3,19 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from statistics import median
 from typing import Any
 
 import numpy as np
-import torch
 
 from plmforge.checkpoints.bundle import Bundle, Fallback
 from plmforge.compression.budget import Drop
+from plmforge.compression.subject import Subject
 from plmforge.inference.model import Model
 from plmforge.nn.layout import Ints
 from plmforge.support.console import note
-from plmforge.tasks.predictions import Scores
-from plmforge.tasks.subject import Subject
+from plmforge.tasks.task import Scores
 from plmforge.text.windows import Text
 
 LEAST_SECONDS, LATENCY_TEXTS = 0.25, 15
@@ -78,17 +77,19 @@ class Judge:
     def measure(self, name: str, bundle: Bundle, **rest: Any) -> Candidate:
         model, texts = self._open(bundle), self._texts(self.choice)
         # A first call opens the sessions, and is not timed.
-        model.scores(texts if bundle.fallback else texts[: 16 * self.threads])
+        answer = partial(self.subject.answer, model)
+        answer(texts if bundle.fallback else texts[: 16 * self.threads])
         passes: list[float] = []
         while sum(passes) < LEAST_SECONDS and len(passes) < 5:
             began = time.perf_counter()
-            scores = model.scores(texts)
+            answers = answer(texts)
             passes.append(time.perf_counter() - began)
         waits = []
         for text in texts[:LATENCY_TEXTS]:
             began = time.perf_counter()
-            model.scores([text])
+            answer([text])
             waits.append(time.perf_counter() - began)
+        scores = self.subject.scored(answers, self.choice)
         fits = not self.candidates or self._fits(scores)
         speed, latency = len(texts) / min(passes), 1000 * median(waits)
         self.candidates.append(Candidate(name, bundle, scores, speed, latency, fits, **rest))
@@ -101,17 +102,16 @@ class Judge:
         return drop.forecast(len(self.check)) <= self.max_drop or not drop.at_stake
 
     def calibrated(self, bundle: Bundle) -> Bundle:
-        described = bundle.described
-        windows = described.tokenize(self._texts(self.choice))
-        _, outputs = self._open(bundle).outputs(windows, np.arange(len(windows)))
-        config = self.subject.calibrated(described.config, torch.from_numpy(outputs), self.choice)
-        return replace(bundle, described=replace(described, config=config))
+        config = self.subject.calibrated(self._open(bundle), self._texts(self.choice), self.choice)
+        return replace(bundle, described=replace(bundle.described, config=config))
 
     def share_to_pass(self, student: Candidate) -> float:
         """The least share of its texts that `student` must leave to the teacher to fit."""
         least, differing = 1.0, -1
         for share in () if student.fits else PASSED_SHARES:
-            scores = _in_turn(student.scores, self.teacher.scores, _sureness(student, share))
+            scores = self._in_turn(
+                student.scores, self.teacher.scores, self._sureness(student, share)
+            )
             count = int(self.subject.differ(scores, self.source.scores).sum())
             if count != differing and not self._fits(scores):
                 break
@@ -123,7 +123,7 @@ class Judge:
         return share + self.teacher.texts_per_second / student.texts_per_second < WORTHWHILE_TIME
 
     def with_fallback(self, student: Candidate, share: float) -> Candidate:
-        fallback = Fallback(self.teacher.bundle, _sureness(student, share))
+        fallback = Fallback(self.teacher.bundle, self._sureness(student, share))
         bundle = replace(student.bundle, fallback=fallback)
         name = f"{student.name}, passing on {share:.0%}"
         return self.measure(name, bundle, student=student, passed=share)
@@ -147,7 +147,8 @@ class Judge:
 
         @cache
         def answers(candidate: Candidate) -> Scores:
-            return self._open(candidate.bundle).scores(self._texts(self.check))
+            answer = self.subject.answer(self._open(candidate.bundle), self._texts(self.check))
+            return self.subject.scored(answer, self.check)
 
         def named(student: Candidate, share: float) -> Candidate:
             is_winner = (student, share) == (first, winner.passed)
@@ -158,7 +159,7 @@ class Judge:
         for student, share in ladder:
             scores = answers(student)
             if share:
-                scores = _in_turn(scores, answers(teacher), _sureness(student, share))
+                scores = self._in_turn(scores, answers(teacher), self._sureness(student, share))
             drop = Drop.between(self.subject, scores, theirs, self.check)
             if drop.bound > self.max_drop:
                 checks[named(student, share)] = drop
@@ -187,11 +188,9 @@ class Judge:
             and {"drop": drop.seen, "low": drop.seen - drop.margin, "high": drop.bound},
         }
 
+    def _sureness(self, student: Candidate, share: float) -> float:
+        """The best score below which that share of the texts lies. Equal scores go together."""
+        return min(1.0, float(np.quantile(self.subject.sureness(student.scores), share)) + 1e-6)
 
-def _sureness(student: Candidate, share: float) -> float:
-    """The best score below which that share of the texts lies. Equal scores go together."""
-    return min(1.0, float(np.quantile(student.scores.max(1), share)) + 1e-6)
-
-
-def _in_turn(first: Scores, fallback: Scores, sureness: float) -> Scores:
-    return np.where(first.max(1, keepdims=True) < sureness, fallback, first)
+    def _in_turn(self, first: Scores, fallback: Scores, sureness: float) -> Scores:
+        return np.where(self.subject.sureness(first)[:, None] < sureness, fallback, first)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from plmforge.checkpoints.bundle import Bundle
-from plmforge.compression.shapes import TOKENS
 from plmforge.inference.model import Model
 from plmforge.nn.layout import Ints
+from plmforge.nn.weights import TOKENS
 from plmforge.support.console import progress
 from plmforge.tasks.batches import runs
 from plmforge.text.windows import Windows
@@ -21,7 +21,7 @@ from plmforge.text.windows import Windows
 DROPPED, NEAR, ANY = 0.1, 0.15, 0.05
 NEIGHBOURS, MOST_CANDIDATES = 8, 50_000
 SLICE_TOKENS = 8192
-MOST_TEXTS = 400_000
+MOST_TEXTS, MOST_VECTORS = 400_000, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,19 @@ class Pool:
     """Each text's row among the labelled ones, or -1."""
     vectors: Tensor
     outputs: Tensor
-    """The teacher's, for as many of the first texts as there was time for."""
+    """The teacher's, for as many of the first texts as there was time for. Or for each token."""
+
+    @property
+    def per_token(self) -> bool:
+        return len(self.outputs) > len(self.texts)
+
+    @property
+    def answered(self) -> int:
+        return min(len(self.outputs), len(self.texts))
+
+    def units(self, rows: Ints) -> Ints:
+        """The rows of `vectors` and `outputs` for some answered texts."""
+        return self.texts.text_tokens(rows) if self.per_token else rows
 
     def state(self) -> dict[str, Tensor]:
         texts = self.texts
@@ -57,21 +69,23 @@ def teach(
     copies = min(copies, MOST_TEXTS // len(texts))
     with progress("Asking the teacher") as show:
         for part in _slices(teacher.bundle, texts, copies, seed):
-            if answers and time.monotonic() > deadline:
+            if answers and (
+                time.monotonic() > deadline or sum(len(v) for v, _ in answers) > MOST_VECTORS
+            ):
                 break
             parts.append(part)
-            answers.append(teacher.outputs(part, np.arange(len(part))))
+            vectors, outputs = teacher.outputs(part, np.arange(len(part)))
+            answers.append((vectors.astype(np.float16), outputs))
             by_clock = (time.monotonic() - began) / max(deadline - began, 1e-3)
             show(min(1.0, max(by_clock, sum(map(len, parts)) / len(texts) / (copies + 1))))
-    vectors, outputs = (
-        torch.from_numpy(np.concatenate(side)) for side in zip(*answers, strict=True)
-    )
+    said = [torch.from_numpy(np.concatenate(side)) for side in zip(*answers, strict=True)]
+    count = sum(map(len, parts))
     # A text that the teacher never reached still teaches through its label.
-    rest = len(outputs) + np.flatnonzero(labelled[len(outputs) :] >= 0)
-    labels = np.full(len(outputs), -1)
-    labels[: len(labelled)] = labelled[: len(outputs)]
+    rest = count + np.flatnonzero(labelled[count:] >= 0)
+    labels = np.full(count, -1)
+    labels[: len(labelled)] = labelled[:count]
     everything = Windows.joined([*parts, texts.select(rest)])
-    return Pool(everything, np.r_[labels, labelled[rest]], vectors, outputs)
+    return Pool(everything, np.r_[labels, labelled[rest]], *said)
 
 
 def _slices(teacher: Bundle, texts: Windows, copies: int, seed: int) -> Iterator[Windows]:

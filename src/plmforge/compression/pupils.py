@@ -13,10 +13,11 @@ from plmforge.compression.distillation import Pupil, normalised
 from plmforge.compression.pool import Pool
 from plmforge.compression.search import Search
 from plmforge.compression.shapes import with_network
-from plmforge.compression.techniques import Technique, replace_matrices
+from plmforge.compression.techniques import Technique
 from plmforge.nn.layout import Batch, Ints, Trace
 from plmforge.nn.network import Network
 from plmforge.nn.rows import pooled
+from plmforge.nn.stand_ins import replace_matrices
 from plmforge.nn.weights import relayered, ridge_fit
 from plmforge.objectives.matching import Matcher
 from plmforge.objectives.mixed_vocabulary import MixedVocabulary
@@ -42,7 +43,7 @@ class Materials:
 
     def sample(self, share: float = 1.0) -> Iterator[tuple[Ints, Batch]]:
         """Batches of texts that the teacher has answered, with their rows in the pool."""
-        texts, taught = self.pool.texts, np.arange(len(self.pool.outputs))
+        texts, taught = self.pool.texts, np.arange(self.pool.answered)
         rows = int8.sample_rows(texts, taught, int(share * self.sample_tokens))
         return ((rows[places], batch) for places, batch in by_length(texts, rows, int8.PASS_TOKENS))
 
@@ -61,14 +62,14 @@ class Materials:
     def _technique(self, name: str | None, student: Checkpoint, network: Network) -> Technique:
         match name:
             case "masking":
-                return replace_matrices(network, lambda _, matrix: techniques.Masked(matrix))
+                replace_matrices(network, lambda _, matrix: techniques.Masked(matrix))
             case "rounding":
                 texts = self.pool.texts
                 samples = int8.calibration_texts(student, texts, np.arange(len(texts)))
                 found = int8.calibrate(network, samples)
-                return replace_matrices(network, lambda n, m: techniques.Rounded(m, found[n][0]))
+                replace_matrices(network, lambda n, m: techniques.Rounded(m, found[n][0]))
             case "squeezing":
-                return techniques.squeeze(network, self.frozen_teacher())
+                techniques.squeeze(network, self.frozen_teacher())
             case "replacing":
                 return techniques.Replacing(network, self.frozen_teacher())
             case "mixed_vocabulary":
@@ -96,9 +97,9 @@ class Materials:
     @torch.no_grad()
     def _fit_to_teacher(self, network: Network) -> nn.Module:
         """Fit the head, if it is still all zeros, and return a map to the teacher's vectors."""
-        parts = [(rows, network.pool(batch)) for rows, batch in self.sample()]
+        parts = [(self.pool.units(rows), network.pool(batch)) for rows, batch in self.sample()]
         rows, ours = np.concatenate([r for r, _ in parts]), torch.cat([v for _, v in parts])
-        if not (head := network.head).output.weight.any():
+        if network.config.head and not (head := network.head).output.weight.any():
             ridge_fit(head.output, head.features(ours), self.pool.outputs[rows].to(ours))
         widen = nn.Linear(ours.shape[1], self.pool.vectors.shape[1])
         ridge_fit(widen, normalised(ours), normalised(self.pool.vectors[rows].to(ours)))

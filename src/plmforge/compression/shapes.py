@@ -9,10 +9,8 @@ from plmforge.compression.settings import Shape
 from plmforge.nn.config import HeadConfig, NetworkConfig
 from plmforge.nn.layout import Ints
 from plmforge.nn.network import Network
-from plmforge.nn.weights import LAYERS, Weights, randomise, relayered
+from plmforge.nn.weights import LAYERS, TOKENS, Weights, randomise, relayered
 from plmforge.text.vocabularies.restriction import restrict_vocabulary
-
-TOKENS = "encoder.embedding.tokens.weight"
 
 
 def with_network(model: Checkpoint, network: NetworkConfig, weights: Weights) -> Checkpoint:
@@ -33,7 +31,7 @@ def work(config: NetworkConfig) -> int:
 
 def shaped(model: Checkpoint, shape: Shape) -> Checkpoint:
     """All of `shape` but its vocabulary. The layers share nothing, and there are no shortcuts."""
-    config = model.config.network.but(exits=None, survivors=())
+    config = model.config.network.but(exits=None, survivors=(), mix=())
     full, width = len(config.encoder.order), config.encoder.width
     count = min(full, shape.layers or max(1, round(full * shape.depth)))
     depths = [d * full // count if shape.takes == "spread" else d for d in range(count)]
@@ -70,7 +68,7 @@ def _narrowed(
     )
     embedding = encoder.embedding.but(width=min(width, encoder.embedding.width))
     config = with_new_head(
-        config.but(encoder=encoder.but(width=width, layers=layers, embedding=embedding))
+        config.but(encoder=encoder.but(width=width, layers=layers, embedding=embedding)), config
     )
     randomise(network := Network(config))
     basis = principal_directions(weights[TOKENS].float(), embedding.width)
@@ -79,9 +77,11 @@ def _narrowed(
     return config, network.state_dict() | projected
 
 
-def with_new_head(config: NetworkConfig, outputs: int | None = None) -> NetworkConfig:
-    head = HeadConfig(outputs=outputs or (config.head.outputs if config.head else 1))
-    return config.but(pooling="mean", head=head, words=None, heads={}, exits=None, survivors=())
+def with_new_head(config: NetworkConfig, like: NetworkConfig) -> NetworkConfig:
+    """A plain head for the task of `like`."""
+    per_token = like.pooling == "none"
+    head = like.head and HeadConfig(outputs=like.head.outputs, normed=like.head.normed)
+    return NetworkConfig(encoder=config.encoder, pooling="none" if per_token else "mean", head=head)
 
 
 def _factored(config: NetworkConfig, weights: Weights, rank: int) -> tuple[NetworkConfig, Weights]:

@@ -43,7 +43,7 @@ class Stages:
         student = shapes.shaped(source, settings.student)
         narrow = student.config.network.encoder.width < source.config.network.encoder.width
         self.foreign = bool(start) or narrow
-        if narrow:
+        if narrow and student.config.network.head:
             student.weights["head.output.weight"].zero_()
         if settings.technique == "mixed_vocabulary":
             student = self._with_own_vocabulary(student)
@@ -69,7 +69,7 @@ class Stages:
         assert size
         student = shapes.with_vocabulary(student, pool.texts.ids.astype(np.int64), size)
         # The pool has the first of the texts, and then those labelled ones that are left.
-        taught = len(pool.outputs)
+        taught = pool.answered
         texts = [*self.texts[:taught], *(self.judge.texts[row] for row in pool.labelled[taught:])]
         self.shop.materials.pool = replace(
             pool, texts=student.tokenize(texts, student.config.window)

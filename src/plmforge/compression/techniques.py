@@ -14,6 +14,7 @@ from plmforge.nn.kernels import Linear, product
 from plmforge.nn.layout import Ints, Layout, Pack, Trace
 from plmforge.nn.network import Network
 from plmforge.nn.slots import Table
+from plmforge.nn.stand_ins import DerivedMatrix, StandIn, replace_matrices, settle
 from plmforge.objectives.mixed_vocabulary import MixedVocabulary
 
 FIRST_REPLACING_RATE, REPLACED_BY = 0.3, 0.6
@@ -40,42 +41,8 @@ class Technique(nn.Module):
 
     def finish(self, network: Network) -> NetworkConfig:
         """Put ordinary modules back, and return the config that they now fit."""
-        for name, module in list(network.named_modules()):
-            if isinstance(module, StandIn):
-                network.set_submodule(name, module.settled())
+        settle(network)
         return network.config
-
-
-class StandIn(nn.Module):
-    """Takes a module's place during training."""
-
-    def settled(self) -> nn.Module:
-        raise NotImplementedError
-
-
-class DerivedMatrix(StandIn):
-    """A matrix whose weight is a function of what is learnt."""
-
-    def __init__(self, matrix: Linear) -> None:
-        super().__init__()
-        self.matrix = matrix
-
-    def weight(self) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.weight(), self.matrix.bias)
-
-    def settled(self) -> Linear:
-        self.matrix.weight = nn.Parameter(self.weight().detach())
-        return self.matrix
-
-
-def replace_matrices(network: Network, make: Callable[[str, Linear], StandIn]) -> Technique:
-    for name, module in list(network.encoder.layers.named_modules(prefix="encoder.layers")):
-        if isinstance(module, Linear):
-            network.set_submodule(name, make(name, module))
-    return Technique()
 
 
 class Masked(DerivedMatrix):
@@ -140,13 +107,13 @@ class SqueezedTable(StandIn):
         return table
 
 
-def squeeze(network: Network, teacher: Network) -> Technique:
+def squeeze(network: Network, teacher: Network) -> None:
     """`teacher` shares no layers."""
     embedding, source = network.encoder.embedding, teacher.encoder.embedding.tokens.weight
     network.set_submodule(
         "encoder.embedding.tokens", SqueezedTable(embedding.tokens.weight.shape[1], source)
     )
-    return replace_matrices(
+    replace_matrices(
         network, lambda name, matrix: Squeezed(matrix, teacher.get_parameter(f"{name}.weight"))
     )
 

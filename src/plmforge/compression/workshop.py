@@ -14,16 +14,16 @@ from torch import Tensor
 from plmforge.checkpoints.files import read_json, write_json
 from plmforge.checkpoints.model import Checkpoint
 from plmforge.compression import int8
-from plmforge.compression.distillation import Lesson, Pupil, Syllabus
+from plmforge.compression.distillation import Lesson, Pupil, Syllabus, imitation_of
 from plmforge.compression.pupils import Materials
 from plmforge.compression.settings import Compression
 from plmforge.compression.shapes import with_network, work
+from plmforge.compression.subject import Classes, Subject
 from plmforge.nn.layout import Ints
 from plmforge.support.atomic import new_file
 from plmforge.support.hardware import Hardware
 from plmforge.tasks.batches import by_length
 from plmforge.tasks.objective import Score
-from plmforge.tasks.subject import Subject
 from plmforge.text.windows import Text
 from plmforge.training.loop import Loop
 from plmforge.training.resume import RunStore
@@ -39,7 +39,7 @@ class Workshop:
     materials: Materials
     subject: Subject
     watched: tuple[Sequence[Text], Ints]
-    """Held-out texts and their rows, on which a stage's loss is reported."""
+    """Held-out texts and their rows, on which a classifier's loss is reported."""
     settings: Compression
     hardware: Hardware
     scratch: Path
@@ -105,8 +105,17 @@ class Workshop:
 
     @torch.no_grad()
     def _score(self, student: Checkpoint, pupil: Pupil) -> tuple[Score, Tensor]:
-        texts, rows = student.tokenize(self.watched[0]), self.watched[1]
-        sample, total = int8.sample_rows(texts, np.arange(len(texts)), SCORED_TOKENS), 0.0
+        subject, pool, total = self.subject, self.materials.pool, 0.0
+        if isinstance(subject, Classes):
+            texts, rows = student.tokenize(self.watched[0]), self.watched[1]
+        else:
+            texts, rows = pool.texts, np.arange(pool.answered)
+        sample = int8.sample_rows(texts, np.arange(len(rows)), SCORED_TOKENS)
         for places, batch in by_length(texts, sample, self.settings.pass_tokens):
-            total += float(self.subject.label_loss(pupil.network(batch), rows[sample[places]]))
+            outputs, own = pupil.network(batch), rows[sample[places]]
+            total += float(
+                subject.label_loss(outputs, own)
+                if isinstance(subject, Classes)
+                else imitation_of(pool, subject, outputs, own, 1)
+            )
         return Score(None, total / len(sample)), torch.empty(0)

@@ -23,15 +23,14 @@ def derive(config: NetworkConfig, arrays: Arrays, purpose: str) -> tuple[bytes, 
     """A graph of packed tokens, and the names of the arrays that it reads.
 
     `purpose` is a pooling, `none` for each token's vector, `answer` for the vectors that the head
-    reads, or `head`. A matrix is multiplied in int8 if `arrays` holds it so.
+    reads, or a head's module. A matrix is in int8 if `arrays` holds it so.
     """
     graph = Builder()
     network, width = symbolic(graph, config, arrays), config.encoder.width
     result: Symbol
-    if purpose == "head":
-        assert config.head
-        result = network.head(graph.input("vectors", FLOAT, "texts", width))
-        width = config.head.outputs
+    if purpose.startswith("head"):
+        head = network.get_submodule(purpose)
+        result, width = head(graph.input("vectors", FLOAT, "texts", width)), len(head.output.bias)
     else:
         ids, positions, sequences, segments = (
             graph.input(name, INT, "tokens")

@@ -100,6 +100,8 @@ def _best(worth: Symbol, layout: GraphLayout, share: float) -> Symbol:
 
 @on_symbols(rows.pooled)
 def _pooled(x: Symbol, layout: GraphLayout, pooling: str) -> Symbol:
+    if pooling == "none":
+        return x
     if pooling == "first":
         return x.take(layout.starts)
     grid = x.take(layout.slots)

@@ -22,8 +22,10 @@ class Stage:
     network: NetworkConfig
     arrays: Arrays
     temperature: float = 1.0
+    shifts: Sequence[float] = ()
+    squash: str | None = "Softmax"
     sureness: float = 0.0
-    """A text whose best score is lower goes on to the next stage."""
+    """A text, or one with a token, whose best score is lower goes on to the next stage."""
 
 
 def write_standalone(path: Path, stages: Sequence[Stage], unit_vectors: bool) -> None:
@@ -36,7 +38,12 @@ def write_standalone(path: Path, stages: Sequence[Stage], unit_vectors: bool) ->
     config = stages[0].network
     segments = segments.op("Min", config.encoder.embedding.features.get("segment", 1) - 1)
     ids, layout = packed(ids, mask.nonzero()), GraphLayout.of_mask(mask, {"segment": segments})
-    if config.head:
+    outputs: dict[str, tuple[Symbol, Sequence[int | str]]]
+    if config.head and config.pooling == "none":
+        places = mask.op("Reshape", [-1]).op("CumSum", 0).op("Sub", 1).op("Max", 0)
+        scores = _scores(stages, ids, layout).take(places.op("Reshape", mask.op("Shape")))
+        outputs = {"scores": (scores, ("batch", "length", config.head.outputs))}
+    elif config.head:
         outputs = {"scores": (_scores(stages, ids, layout), ("batch", config.head.outputs))}
     else:
         vectors = symbolic(graph, config, stages[0].arrays).pool_windows(
@@ -58,8 +65,13 @@ def _scores(stages: Sequence[Stage], ids: Symbol, layout: GraphLayout) -> Symbol
     network = symbolic(ids.graph, stage.network, stage.arrays, f"stage{len(later)}.")
     vectors = network.pool_windows(ids, layout, stage.network.pooling, may_leave=True)
     logits = network.head(vectors) * (1 / stage.temperature)
-    scores: Symbol = logits.op("Softmax")
+    logits = logits.op("Add", stage.shifts) if stage.shifts else logits
+    scores: Symbol = logits.op(stage.squash) if stage.squash else logits
     if not later:
         return scores
-    unsure = rows.unsure(logits, stage.sureness)
-    return rows.revised(scores, unsure, lambda: _scores(later, *rows.only(ids, layout, unsure)))  # type: ignore[arg-type, return-value]
+    best, per_token = scores.op("ReduceMax", [1], keepdims=0), stage.network.pooling == "none"
+    best = best.take(layout.slots).op("ReduceMin", [1], keepdims=0) if per_token else best
+    unsure = best.op("Less", stage.sureness).nonzero()
+    tokens, shorter = layout.only(unsure)
+    places = tokens if per_token else unsure
+    return rows.revised(scores, places, lambda: _scores(later, ids.take(tokens), shorter))  # type: ignore[arg-type, return-value]

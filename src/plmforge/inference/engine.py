@@ -24,7 +24,7 @@ class Engine(Protocol):
         only for the head, or `none`, which gives a row for each token.
         """
 
-    def head(self, vectors: Vectors) -> Vectors: ...
+    def head(self, vectors: Vectors, name: str = "head") -> Vectors: ...
 
 
 def runs_on_graphs(bundle: Bundle, device: str, precision: str) -> bool:
@@ -52,25 +52,29 @@ def runs_on_graphs(bundle: Bundle, device: str, precision: str) -> bool:
 
 def encode_texts(engine: Engine, texts: Windows, rows: Ints, purpose: str, most: bool) -> Vectors:
     """One vector for each of `rows`: the mean of its windows by their lengths, or their maximum."""
-    windows, owners = texts.windows_of(rows)
-    lengths = texts.lengths[windows]
-    order = np.argsort(-lengths, kind="stable")
+    windows, _ = texts.windows_of(rows)
+    order = np.argsort(-texts.lengths[windows], kind="stable")
     ranked = np.concatenate(engine.encode(texts, windows[order], purpose))
     vectors = np.empty_like(ranked)
     vectors[order] = ranked
+    return merge_windows(vectors, texts, rows, most)
+
+
+def merge_windows(vectors: Vectors, texts: Windows, rows: Ints, most: bool = False) -> Vectors:
+    windows, owners = texts.windows_of(rows)
     if len(windows) == len(rows):
         return vectors
     firsts = np.searchsorted(owners, np.arange(len(rows)))
     if most:
         return np.maximum.reduceat(vectors, firsts)
-    shares = (lengths / texts.sizes[rows][owners]).astype(np.float32)
+    shares = (texts.lengths[windows] / texts.sizes[rows][owners]).astype(np.float32)
     return np.add.reduceat(vectors * shares[:, None], firsts)
 
 
-def encode_tokens(engine: Engine, texts: Windows) -> list[Vectors]:
-    """`[tokens, width]` for each text. Its windows follow one another, special tokens and all."""
+def encode_tokens(engine: Engine, texts: Windows, purpose: str) -> Vectors:
+    """`[tokens, width]`. A text's windows follow one another, special tokens and all."""
     order = np.argsort(-texts.lengths, kind="stable")
-    ranked = np.concatenate(engine.encode(texts, order, "none"))
+    ranked = np.concatenate(engine.encode(texts, order, purpose))
     states = np.empty_like(ranked)
     states[texts.tokens_of(order)] = ranked
-    return np.split(states, np.cumsum(texts.sizes)[:-1])
+    return states

@@ -12,15 +12,15 @@ from plmforge.nn.heads import rows_at_once
 from plmforge.nn.network import Network
 from plmforge.support.errors import InputError
 from plmforge.tasks.batches import by_length
-from plmforge.tasks.predictions import Prediction
-from plmforge.text.windows import Item, Text, in_chunks
+from plmforge.tasks.task import Prediction
+from plmforge.text.windows import Text, in_chunks
 
 # Either spelling works with any model. The space before it belongs to the hidden word.
 MASK = re.compile(r"(\s*)(?:\[MASK\]|<mask>)", re.IGNORECASE)
 MOST_CHOICES = 1000
 
 
-def fill_stream(
+def fill_stream[Item](
     model: Checkpoint, engine: TorchEngine, items: Iterable[tuple[Item, Text]], top_k: int | None
 ) -> Iterator[tuple[Item, Prediction]]:
     for number, (beside, texts) in enumerate(in_chunks(items)):

@@ -32,11 +32,10 @@ class GraphEngine:
     def _session(self, purpose: str, threads: int) -> Session:
         with self._opening:
             if (purpose, threads) not in self._sessions:
-                precision = "fp32" if purpose == "head" else self._precision
+                is_head = purpose.startswith("head")
+                precision = "fp32" if is_head else self._precision
                 graph, names = self._bundle.graph(purpose, precision)
-                arrays = (
-                    self._bundle.floats if purpose == "head" else self._bundle.arrays(precision)
-                )
+                arrays = self._bundle.floats if is_head else self._bundle.arrays(precision)
                 self._sessions[purpose, threads] = Session(
                     graph, {name: arrays[name] for name in names}, threads
                 )
@@ -69,8 +68,8 @@ class GraphEngine:
         with self._computing, ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(run, _passes(lengths, min(PASS_TOKENS, share))))
 
-    def head(self, vectors: Vectors) -> Vectors:
-        return self._session("head", 1)(vectors=vectors)
+    def head(self, vectors: Vectors, name: str = "head") -> Vectors:
+        return self._session(name, 1)(vectors=vectors)
 
 
 def _passes(lengths: Ints, tokens: int) -> list[slice]:

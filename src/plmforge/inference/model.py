@@ -2,32 +2,43 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from copy import deepcopy
+from functools import cache, cached_property, partial
 from itertools import chain, islice, pairwise
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 import numpy as np
 
 from plmforge.checkpoints.bundle import Bundle
-from plmforge.checkpoints.model import ClassificationConfig
-from plmforge.inference.engine import Engine, Vectors, encode_texts, encode_tokens, runs_on_graphs
+from plmforge.checkpoints.model import TaskConfig
+from plmforge.inference.engine import (
+    Engine,
+    Vectors,
+    encode_texts,
+    encode_tokens,
+    merge_windows,
+    runs_on_graphs,
+)
 from plmforge.inference.graph_engine import GraphEngine
 from plmforge.nn.config import Pooling
 from plmforge.nn.layout import Ints
 from plmforge.support.cores import thread_count
-from plmforge.support.errors import InputError, unknown
-from plmforge.tasks.predictions import Prediction, Scores, decide, probabilities
+from plmforge.support.errors import InputError, listing, unknown
+from plmforge.tasks.batches import runs
+from plmforge.tasks.kinds import task_for
+from plmforge.tasks.tagging import Tagging
+from plmforge.tasks.task import Encoded, Prediction, Scores, Task
 from plmforge.text.columns import Columns
-from plmforge.text.examples import given_texts
+from plmforge.text.examples import PAIRED, given_texts
 from plmforge.text.tables import Data
-from plmforge.text.windows import Item, Text, Windows, in_chunks
+from plmforge.text.task_columns import Kind
+from plmforge.text.windows import Text, Windows, in_chunks
 
 if TYPE_CHECKING:
     from plmforge.inference.torch_engine import TorchEngine
 
-Result = TypeVar("Result")
-
 CHUNK_ROWS, CHUNK_CHARACTERS = 1024, 2**18
+MOST_TOKEN_VECTORS = 2**16
 
 
 class Model:
@@ -44,16 +55,20 @@ class Model:
         self.report: dict[str, Any] = bundle.described.record
         """The settings and scores of the run that made it."""
         threads = thread_count(threads)
+        self._hardware = device, precision, threads
         on_graphs = runs_on_graphs(bundle, device, precision)
         # Vectors are stored and compared across machines, so they must not depend on this one.
-        exact = "fp32" if precision == "auto" else precision
+        # An embedding model's own int8 weights do not, and were checked when they were made.
+        embeds = self.config.task and self.config.task.kind == "embedding"
+        exact = precision if precision != "auto" else bundle.precision if embeds else "fp32"
         if on_graphs:
             self._on_torch = cache(partial(_open_on_torch, bundle, "cpu", "fp32", threads))
             answering = bundle.precision if precision == "auto" else precision
             self._answering: Engine = GraphEngine(bundle, answering, threads, self._on_torch)
             self._embedding: Engine = GraphEngine(bundle, exact, threads, self._on_torch)
         else:
-            wanted = precision if self.config.task else exact
+            answers = self.config.network.head or self.config.tasks
+            wanted = precision if answers or precision != "auto" else "fp32"
             self._on_torch = cache(partial(_open_on_torch, bundle, device, wanted, threads))
             self._answering = self._embedding = self._on_torch()
         if bundle.fallback:
@@ -61,40 +76,76 @@ class Model:
             own = "auto" if precision == "int8" and not larger.int8 else precision
             self._larger = Model(larger, "cpu" if on_graphs else device, own, threads)
 
+    def like(self, bundle: Bundle) -> "Model":
+        """Another model on the same hardware."""
+        return Model(bundle, *self._hardware)
+
     @property
     def on_torch(self) -> "TorchEngine":
         return self._on_torch()
 
-    @property
-    def task(self) -> ClassificationConfig:
-        if self.config.task is None:
+    @cached_property
+    def task(self) -> Task:
+        """A sentence encoder that has no task scores pairs by their cosine."""
+        config, described = self.config, self.bundle.described
+        if config.tasks:
             raise InputError(
-                f"{self.bundle.described.name} has no head that picks one label for a text. "
-                "Give it one with `plmforge train DATA --model`, or use `embed`."
+                f"This model has the tasks {listing(config.tasks)}. Name one after its folder, as "
+                f"in MODEL#{next(iter(config.tasks))}."
             )
-        return self.config.task
+        if not (config.task or config.sentence_encoder):
+            raise InputError(
+                f"{described.name} has no head for a task. Give it one with "
+                "`plmforge train DATA --model`, or use `embed`."
+            )
+        return task_for(config.task or TaskConfig(kind="embedding"), described)
+
+    @cached_property
+    def tasks(self) -> dict[str, Task]:
+        """The heads that read single texts or, if none does, those that read pairs."""
+        tasks = {n: task_for(t, self.bundle.described) for n, t in self.config.tasks.items()}
+        own = {
+            n: t
+            for n, t in tasks.items()
+            if t.config.kind not in ("choice", "embedding", "extract")
+        }
+        single = {n: t for n, t in own.items() if not (t.config.columns and t.config.columns.pair)}
+        return single or own
 
     @property
     def labels(self) -> list[str]:
-        return list(self.task.labels)
+        """The classes, the labels, or the types of entities."""
+        return self.task.types if isinstance(self.task, Tagging) else list(self.task.config.labels)
+
+    @property
+    def reads(self) -> tuple[Columns | None, Kind]:
+        """The columns that it was trained on, and the kind of task whose rows it takes."""
+        if self.fills_masks:
+            return None, "classification"
+        configs = [task.config for task in self.tasks.values() or [self.task]]
+        config = max(configs, key=lambda each: each.per_token)
+        return config.columns, config.kind
 
     @property
     def columns(self) -> Columns | None:
-        return self.config.task.columns if self.config.task else None
+        """Those to embed. A model that matches one text with another embeds single ones."""
+        task = self.config.task
+        return task.columns if task and task.kind not in PAIRED else None
 
     @property
     def fills_masks(self) -> bool:
         return self.config.network.words is not None
 
     def predict(self, texts: Data, *, top_k: int | None = None) -> list[Prediction]:
-        """`{"label", "score"}` for each text. Both are `None` for an empty text.
+        """For a classifier, `{"label", "score"}` for each text. Both are `None` for an empty one.
 
-        A masked-word model gives `{"filled", "masks"}`.
+        Each other task has its own keys. A model with several gives each under its name, and a
+        masked-word model gives `{"filled", "masks"}`.
         """
-        items = enumerate(given_texts(texts, self.columns))
+        items = enumerate(given_texts(texts, *self.reads))
         return [prediction for _, prediction in self.predict_stream(items, top_k)]
 
-    def predict_stream(
+    def predict_stream[Item](
         self, items: Iterable[tuple[Item, Text]], top_k: int | None
     ) -> Iterator[tuple[Item, Prediction]]:
         """Predict in order and in bounded memory. An item travels beside each text."""
@@ -104,38 +155,61 @@ class Model:
             from plmforge.inference.fill_masks import fill_stream
 
             return fill_stream(self.bundle.described, self.on_torch, items, top_k)
-        task = self.task
-        nothing: Prediction = {"label": None, "score": None}
+        if self.tasks:
+            return overlapped(partial(self._answer_all, top_k=top_k), items)
+        if top_k and not self.task.ranks_answers:
+            raise InputError(f"--top-k does not apply to {self.task.config.kind}.")
+        return overlapped(lambda texts: _worded(self.task, *self.answer(texts), top_k), items)
 
-        def label(texts: list[Text]) -> list[Prediction]:
-            return [
-                prediction if any(text) else nothing | ({"top_k": []} if top_k else {})
-                for text, prediction in zip(
-                    texts, decide(self.scores(texts), task, top_k), strict=True
-                )
-            ]
+    def _answer_all(self, inputs: list[Text], top_k: int | None) -> list[Prediction]:
+        """Every head reads the same pass of the encoder."""
+        tasks, engine, found = self.tasks, self._answering, {}
+        reader = max(tasks.values(), key=lambda task: task.config.per_token)
+        texts = (encoded := reader.encode(self.bundle.described, inputs)).texts
+        states = encode_tokens(engine, texts, "answer")
+        means = np.add.reduceat(states, texts.token_edges[:-1]) / texts.lengths[:, None]
+        pooled = merge_windows(means.astype(np.float32), texts, np.arange(len(texts)))
+        for name, task in tasks.items():
+            raw = engine.head(states if task.config.per_token else pooled, f"heads.{name}")
+            most = top_k if task.ranks_answers else None
+            found[name] = _worded(task, task.calibrated(raw), encoded, most)
+        return [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
 
-        return _overlapped(label, items)
+    def answer(self, inputs: Sequence[Text]) -> tuple[Scores, Encoded]:
+        """The calibrated outputs, and what they were computed from."""
+        encoded = self.task.encode(self.bundle.described, inputs)
+        return self.calibrated(encoded.texts), encoded
 
     def scores(self, texts: Sequence[Text]) -> Scores:
-        """Calibrated probabilities, `[texts, classes]`."""
-        return self.window_scores(self.bundle.described.tokenize(texts), np.arange(len(texts)))
+        """Probabilities, or values, for each text or token that the encoder reads."""
+        return self.task.scores(self.calibrated(self.bundle.described.tokenize(texts)))
 
-    def window_scores(self, texts: Windows, rows: Ints) -> Scores:
-        scores = probabilities(self.outputs(texts, rows)[1], self.task.temperature)
-        fallback = self.bundle.fallback
-        if fallback and len(unsure := np.flatnonzero(scores.max(1) < fallback.sureness)):
-            scores[unsure] = self._larger.window_scores(texts, rows[unsure])
-        return scores
+    def calibrated(self, texts: Windows) -> Scores:
+        per_token, rows = self.task.config.per_token, np.arange(len(texts))
+        parts = runs(texts.sizes, MOST_TOKEN_VECTORS) if per_token else [slice(None)]
+        raw = np.concatenate([self.outputs(texts, rows[part])[1] for part in parts])
+        outputs, fallback = self.task.calibrated(raw), self.bundle.fallback
+        if fallback and len(unsure := rows[self.task.sureness(outputs, texts) < fallback.sureness]):
+            units = texts.text_tokens(unsure) if per_token else unsure
+            outputs[units] = self._larger.calibrated(texts.select(unsure))
+        return outputs
 
     def outputs(self, texts: Windows, rows: Ints) -> tuple[Vectors, Vectors]:
-        """The vectors that the head reads, and its logits."""
-        most = self.config.network.pooling == "max"
-        vectors = encode_texts(self._answering, texts, rows, "answer", most)
-        return vectors, self._answering.head(vectors)
+        """The vectors that the head reads, and its logits: for each text, or for each token."""
+        network, engine = self.config.network, self._answering
+        if network.pooling == "none":
+            vectors = encode_tokens(engine, texts.select(rows), "answer")
+        else:
+            vectors = encode_texts(engine, texts, rows, "answer", network.pooling == "max")
+        return vectors, engine.head(vectors) if network.head else vectors
 
     @overload
-    def embed(self, texts: Data, *, pooling: Pooling | None = None) -> Vectors: ...
+    def embed(
+        self,
+        texts: Data,
+        *,
+        pooling: Literal["first", "cls", "mean", "max", "sbert-wk"] | None = None,
+    ) -> Vectors: ...
     @overload
     def embed(self, texts: Data, *, pooling: Literal["none"]) -> list[Vectors]: ...
     def embed(self, texts: Data, *, pooling: Any = None) -> Vectors | list[Vectors]:
@@ -146,20 +220,22 @@ class Model:
         return np.array(vectors, np.float32).reshape(-1, self.config.network.encoder.width)
 
     def embed_stream(self, texts: Iterable[Text], pooling: Any) -> Iterator[Vectors]:
-        pooling = "first" if pooling == "cls" else pooling or self.config.network.pooling
-        if pooling not in ("none", *get_args(Pooling)):
-            raise unknown("pooling", pooling, [*get_args(Pooling), "none"])
+        pooling = "first" if pooling == "cls" else pooling or self.config.vector_pooling
+        if pooling not in (known := [*get_args(Pooling), "sbert-wk"]):
+            raise unknown("pooling", pooling, known)
 
         def embed(chunk: list[Text]) -> Iterable[Vectors]:
             windows, rows = self.bundle.described.tokenize(chunk), np.arange(len(chunk))
             if pooling == "none":
-                return encode_tokens(self._embedding, windows)
-            vectors = encode_texts(self._embedding, windows, rows, pooling, pooling == "max")
+                states = encode_tokens(self._embedding, windows, "none")
+                return np.split(states, np.cumsum(windows.sizes)[:-1])
+            engine = self.on_torch if pooling == "sbert-wk" else self._embedding
+            vectors = encode_texts(engine, windows, rows, pooling, pooling == "max")
             if self.config.unit_vectors:
                 vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
             return vectors
 
-        return (vector for _, vector in _overlapped(embed, enumerate(texts)))
+        return (vector for _, vector in overlapped(embed, enumerate(texts)))
 
 
 def _open_on_torch(bundle: Bundle, device: str, precision: str, threads: int) -> "TorchEngine":
@@ -169,7 +245,13 @@ def _open_on_torch(bundle: Bundle, device: str, precision: str, threads: int) ->
     return TorchEngine(bundle, set_up(device, precision, threads))
 
 
-def _overlapped(
+def _worded(task: Task, outputs: Scores, encoded: Encoded, top_k: int | None) -> list[Prediction]:
+    blank: Prediction = task.blank | ({"top_k": []} if top_k else {})
+    found = zip(encoded.inputs, task.predictions(outputs, encoded, top_k), strict=True)
+    return [prediction if any(text) else deepcopy(blank) for text, prediction in found]
+
+
+def overlapped[Item, Result](
     work: Callable[[list[Text]], Iterable[Result]], items: Iterable[tuple[Item, Text]]
 ) -> Iterator[tuple[Item, Result]]:
     """Two chunks are in hand at once, so one is read and tokenised while the other computes."""

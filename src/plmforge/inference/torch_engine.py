@@ -9,6 +9,7 @@ from plmforge.checkpoints.bundle import Bundle, as_tensors
 from plmforge.inference.engine import Vectors
 from plmforge.nn.layout import Ints
 from plmforge.nn.network import Network
+from plmforge.nn.subspaces import subspace_pooled
 from plmforge.support.hardware import Hardware
 from plmforge.tasks.batches import pack, runs
 from plmforge.text.windows import Windows
@@ -29,15 +30,15 @@ class TorchEngine:
         with self._busy:
             for run in runs(texts.lengths[windows], self.hardware.pass_tokens):
                 ids, layout = pack(texts, windows[run])
-                results.append(
-                    network.encoder(ids, layout)[0]
-                    if purpose == "none"
-                    else network.pool_windows(ids, layout, pooling, may_leave=answers)
-                )
+                if purpose == "sbert-wk":
+                    results.append(subspace_pooled(network.encoder, ids, layout))
+                elif purpose == "none":
+                    results.append(network.encoder(ids, layout)[0])
+                else:
+                    results.append(network.pool_windows(ids, layout, pooling, may_leave=answers))
             return [torch.cat(results).float().cpu().numpy()]
 
-    def head(self, vectors: Vectors) -> Vectors:
-        logits: Vectors = (
-            self.network.head(torch.from_numpy(vectors).to(self.hardware.device)).cpu().numpy()
-        )
+    def head(self, vectors: Vectors, name: str = "head") -> Vectors:
+        head = self.network.get_submodule(name)
+        logits: Vectors = head(torch.from_numpy(vectors).to(self.hardware.device)).cpu().numpy()
         return logits

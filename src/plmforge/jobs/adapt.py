@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from plmforge.checkpoints.model import Checkpoint
+from plmforge.jobs.fine_tune import best_score
 from plmforge.jobs.pretraining_run import PretrainingRun, Texts
 from plmforge.jobs.splits import Splits
 from plmforge.jobs.starting_model import check_fit, continued_model
@@ -16,7 +17,6 @@ from plmforge.recipes.pretraining import BUDGETS, Pretraining
 from plmforge.support.console import note
 from plmforge.support.errors import InputError
 from plmforge.support.hardware import Hardware
-from plmforge.tasks.objective import Score
 from plmforge.text.corpus.sources import Corpus
 
 MOST_EPOCHS, CPU_TOKENS, ACCELERATOR_TOKENS = 4, 1e6, 1e8
@@ -56,7 +56,7 @@ class Adapted:
 
     def judge(self, plain: Checkpoint, adapted: Checkpoint) -> Checkpoint:
         """The better of the two fine-tuned models on the dev split."""
-        without, with_ = _score(plain), _score(adapted)
+        without, with_ = best_score(plain), best_score(adapted)
         kept = with_.beats(without)
         note(
             f"On dev: {with_.metric:.2%} with adaptation, and {without.metric:.2%} without. The "
@@ -77,7 +77,7 @@ class Adapted:
 def adapt(
     base: Checkpoint,
     corpora: Sequence[Corpus],
-    splits: Splits,
+    tasks: Sequence[Splits],
     recipe: Pretraining,
     given: Mapping[str, Any],
     hardware: Hardware,
@@ -86,16 +86,10 @@ def adapt(
     overwrite: bool,
 ) -> Adapted:
     # An archive often holds the labelled texts too. Training on the dev rows would flatter it.
-    texts = Texts(corpora, never=[side for row in splits.dev for side in splits.texts[row]])
-    recipe = recipe.but(corpus=recipe.corpus.but(usual_column=splits.columns.text))
+    texts = Texts(corpora, never=[side for t in tasks for row in t.dev for side in t.texts[row]])
+    recipe = recipe.but(corpus=recipe.corpus.but(usual_column=tasks[0].columns.text))
     start, recipe = continued_model(recipe, base, given)
     run = PretrainingRun(start, None, texts, recipe, given.keys(), hardware)
     result = run.run(scratch, overwrite=overwrite, keep_state=True)
     encoder = {name: t for name, t in result.weights.items() if name.startswith("encoder.")}
     return Adapted(encoder, result.record)
-
-
-def _score(model: Checkpoint) -> Score:
-    record = model.record
-    [best] = [entry for entry in record["history"] if entry["step"] == record["best_step"]]
-    return Score(best["metric"], best["loss"])

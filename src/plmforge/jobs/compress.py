@@ -13,7 +13,6 @@ from plmforge.support.atomic import NewFolder, PathLike
 from plmforge.support.console import note, warn
 from plmforge.support.hardware import set_up
 from plmforge.support.overrides import Overrides, given_settings
-from plmforge.tasks.metrics import metric_name
 from plmforge.text.columns import Columns
 from plmforge.text.corpus.sources import find_corpora, paths_of
 from plmforge.text.examples import read_examples
@@ -48,9 +47,7 @@ def compress(
     `report["compression"]` holds every candidate. Repeating an interrupted call resumes it.
     """
     began, name = clock.monotonic(), method_name(method)
-    given = given_settings(
-        set, max_drop=max_drop, metric=metric and metric_name(metric), time=time, seed=seed
-    )
+    given = given_settings(set, max_drop=max_drop, metric=metric, time=time, seed=seed)
     settings, hardware = resolve(name, with_units(given)), set_up(device, precision, threads)
     corpora = [] if corpus is None else find_corpora(corpus)
     inputs = [model, student, dev, *paths_of(corpora)]
@@ -62,15 +59,18 @@ def compress(
             source = replace(source.fallback.bundle, private=source.private)
         elif "compression" in source.described.record:
             warn(f"{model} is compressed already. What it loses now adds to what it lost then.")
-        task = Model(source, "cpu").task
+        task = Model(source, "cpu").task.config
+        source.described.config = source.described.config.but(task=task)
         if "salt" not in source.private or INCOMPLETE in source.private:
             warn(
                 f"{model} does not record the rows that it was trained on. The budget is judged "
                 "fairly only if none of them is in the data, or if --dev has other rows."
             )
         columns = Columns.asked(text_column, pair_column, label=label_column)
-        examples = read_examples(data, columns, task.columns)
-        dev_examples = None if dev is None else read_examples(dev, columns, examples.columns)
+        examples = read_examples(data, columns, task.columns, task.kind)
+        dev_examples = (
+            None if dev is None else read_examples(dev, columns, examples.columns, task.kind)
+        )
         deadline = began + settings.time
         run = CompressionRun(source, name, settings, hardware, folder.scratch, deadline, overwrite)
         bundle = run.run(examples, dev_examples, corpora, student)

@@ -15,7 +15,7 @@ import plmforge
 from plmforge.checkpoints.bundle import Bundle, as_tensors
 from plmforge.checkpoints.export import readable_length
 from plmforge.checkpoints.folder import read_checkpoint
-from plmforge.checkpoints.model import Checkpoint, ClassificationConfig
+from plmforge.checkpoints.model import Checkpoint, TaskConfig
 from plmforge.checkpoints.seen_rows import INCOMPLETE, remember_rows, was_trained_on
 from plmforge.compression import shapes
 from plmforge.compression.int8 import quantised
@@ -24,20 +24,22 @@ from plmforge.compression.pool import Pool, teach
 from plmforge.compression.pupils import Materials
 from plmforge.compression.settings import Compression
 from plmforge.compression.stages import Stages
+from plmforge.compression.subject import Classes, Subject
 from plmforge.compression.workshop import Workshop
 from plmforge.inference.model import Model
-from plmforge.jobs.fine_tune import CENTRE_ROWS_PER_CLASS
+from plmforge.jobs.learner import CENTRE_ROWS_PER_CLASS
+from plmforge.jobs.splits import usual_metric
 from plmforge.jobs.starting_student import fitted_student, published_student
 from plmforge.jobs.study import Study, plan_study, unlabelled_texts
+from plmforge.objectives.supervised import Classifying
 from plmforge.recipes.compression import DEFAULT_METHOD
 from plmforge.recipes.pretraining import nominal_speed
 from plmforge.support.atomic import PathLike
 from plmforge.support.console import note
 from plmforge.support.errors import InputError
 from plmforge.support.hardware import Hardware
-from plmforge.tasks.classification import Classification
-from plmforge.tasks.metrics import is_skewed, metric_name
-from plmforge.tasks.subject import Classes
+from plmforge.tasks.kinds import task_for
+from plmforge.tasks.task import Task
 from plmforge.text.corpus.sources import Corpus
 from plmforge.text.examples import Examples
 from plmforge.text.windows import Text
@@ -77,21 +79,25 @@ class CompressionRun:
     ) -> Bundle:
         source, settings, task = self.source, self.settings, self.source.described.config.task
         assert task
-        check_method(self.method, settings, source.described, student)
+        check_method(self.method, settings, source.described, task.kind, student)
+        if task.kind not in ("classification", "ner"):  # No other has a measure of its doubt.
+            settings = self.settings = settings.but(fallback=False)
         start = read_checkpoint(student) if student else None
         memories = [source.private, start.private if start else {}]
         affordable = JUDGING_SHARE * self._affordable_tokens() * CHARACTERS_A_TOKEN
         study = plan_study(
             examples, dev, task, memories, settings.max_drop, settings.seed, affordable
         )
-        if start:
-            start = fitted_student(start, source.described, study.texts)
-        elif settings.pretrained:
-            start = published_student(source.described, study.texts)
-        texts, labelled = self._material(study, corpora if settings.losses else ())
         subject, parts = self._subject(task, study), (study.choice, study.check)
+        seen, texts, labelled = self._material(
+            subject.task, study, corpora if settings.losses else ()
+        )
+        if start:
+            start = fitted_student(start, source.described, texts)
+        elif settings.pretrained:
+            start = published_student(source.described, texts)
         note(
-            f"Rows: {np.count_nonzero(labelled >= 0):,} to learn from. Of those never trained on, "
+            f"Rows: {len(study.train):,} to learn from. Of those never trained on, "
             f"{len(study.choice):,} choose among the candidates and {len(study.check):,} check the "
             f"choice.\nMethod: {self.method}. It may lose {settings.max_drop:g} of 100 points of "
             f"{subject.metric}, and take {settings.time:g} s."
@@ -110,34 +116,51 @@ class CompressionRun:
         own = judge.candidates[untrained:] if self.method != DEFAULT_METHOD else []
         verdict = judge.decide(settings.fallback, own)
         if verdict.chosen in (judge.source, judge.teacher):
-            start, texts = None, []
+            start, seen = None, []
         return self._finish(
-            verdict, subject, study, texts, start, changed=verdict.chosen is not judge.source
+            verdict, subject, study, seen, start, changed=verdict.chosen is not judge.source
         )
 
-    def _subject(self, task: ClassificationConfig, study: Study) -> Classes:
-        known = self.source.described.record.get("settings", {})
-        usual = "macro_f1" if is_skewed(np.bincount(study.classes)) else "accuracy"
-        metric = metric_name(self.settings.metric or known.get("metric", usual))
-        return Classes(task, study.classes, metric, known.get("min_precision"))
+    def _subject(self, config: TaskConfig, study: Study) -> Subject:
+        record = self.source.described.record
+        known, task = (
+            record.get("settings", {}),
+            task_for(config, self.source.described, study.rows),
+        )
+        trained_by = record.get("metric") or known.get("metric")
+        usual = (
+            trained_by
+            if trained_by in task.metrics_to_choose
+            else usual_metric(task, study.classes)
+        )
+        metric = task.metric_name(self.settings.metric or usual)
+        if config.kind == "classification":
+            return Classes(task, study.classes, metric, known.get("min_precision"))
+        return Subject(task, study.rows.labels, metric)
 
-    def _material(self, study: Study, corpora: Sequence[Corpus]) -> tuple[list[Text], np.ndarray]:
-        """The texts to learn from, no more than there is time for, and each one's row or -1."""
+    def _material(
+        self, task: Task, study: Study, corpora: Sequence[Corpus]
+    ) -> tuple[list[Text], list[Text], np.ndarray]:
+        """The inputs that there is time for, the texts read for them, and their rows or -1."""
         room = min(
             MOST_CHARACTERS, self._affordable_tokens(self.hardware.device) * CHARACTERS_A_TOKEN
         )
         sizes = np.cumsum([sum(map(len, study.texts[row])) for row in study.train])
         rows = study.train[: max(SAMPLE_TEXTS, np.searchsorted(sizes, room))]
         extra: list[Text] = []
-        if corpora:
-            task = self.source.described.config.task
-            columns = task.columns.text if task and task.columns else ()
-            extra = unlabelled_texts(corpora, study, columns, int(TEACHING_SHARE * room))
+        kind, held_out = task.config.kind, [study.texts[row] for row in study.held_out]
+        if corpora and kind != "choice":
+            columns = task.config.columns.text if task.config.columns else ()
+            held_out = list(task.passages(held_out)[0]) if kind == "embedding" else held_out
+            extra = unlabelled_texts(corpora, held_out, columns, int(TEACHING_SHARE * room))
             note(f"The corpus adds {len(extra):,} unlabelled texts.")
-        labelled = np.r_[rows, np.full(len(extra), -1)]
+        inputs = [*(study.texts[row] for row in rows), *extra]
+        texts = task.passages(inputs)[0]
+        labelled = np.full(len(texts), -1)
+        if kind == "classification":
+            labelled[: len(rows)] = rows
         order = np.random.default_rng(self.settings.seed).permutation(len(labelled))
-        texts = [*(study.texts[row] for row in rows), *extra]
-        return [texts[index] for index in order], labelled[order]
+        return inputs, [texts[index] for index in order], labelled[order]
 
     def _train(
         self,
@@ -190,13 +213,13 @@ class CompressionRun:
             settings.seed,
             began + TEACHING_SHARE * (deadline - began),
         )
-        note(f"The teacher answered {len(pool.outputs):,} texts, augmented ones included.")
+        note(f"The teacher answered {pool.answered:,} texts, augmented ones included.")
         return pool, time.monotonic() - began
 
     def _finish(
         self,
         verdict: Verdict,
-        subject: Classes,
+        subject: Subject,
         study: Study,
         trained: list[Text],
         start: Checkpoint | None,
@@ -204,12 +227,15 @@ class CompressionRun:
         changed: bool,
     ) -> Bundle:
         chosen, source = verdict.chosen.bundle, self.source.described
-        subject = subject if changed else replace(subject, min_precision=None)
+        if isinstance(subject, Classes) and not changed:
+            subject = replace(subject, min_precision=None)
         config, metrics = subject.concluded(chosen.described.config, verdict.scores, study.held_out)
         record = source.record | {
             "plmforge": plmforge.__version__,
             "base_model": source.origin and source.origin.model_dump(),
             "rows": {"train": len(study.train), "dev": len(study.held_out)},
+            "task": subject.task.config.kind,
+            "metric": subject.metric,
             "metrics": metrics,
             "threshold": config.task and config.task.threshold,
             "compression": verdict.report
@@ -238,15 +264,19 @@ class CompressionRun:
         held_out = [study.texts[row] for row in study.held_out]
         private = remember_rows(replace(chosen.described, private=earlier), trained, held_out)
         centres = earlier.get("class_centres")
-        if chosen.described.config.network != self.source.described.config.network or trained:
+        reshaped = chosen.described.config.network != self.source.described.config.network
+        if study.rows.kind == "classification" and (reshaped or trained):
             centres = _class_centres(chosen, study, self.hardware)
         return private if centres is None else private | {"class_centres": centres}
 
 
 def check_method(
-    name: str, settings: Compression, source: Checkpoint, student: PathLike | None
+    name: str, settings: Compression, source: Checkpoint, kind: str, student: PathLike | None
 ) -> None:
-    encoder = source.config.network.encoder
+    encoder, per_token = source.config.network.encoder, TaskConfig(kind=kind).per_token  # type: ignore[arg-type]
+    resizes = settings.technique == "mixed_vocabulary" or settings.student.survivors
+    if (settings.technique == "exits" and kind != "classification") or (per_token and resizes):
+        raise InputError(f"{name} does not apply to {kind}. Leave out --method, or choose another.")
     if settings.losses and not encoder.is_plain:
         raise InputError("This model's layers cannot be cut again. Compress its teacher.")
     if student and (
@@ -260,6 +290,8 @@ def _class_centres(model: Bundle, study: Study, hardware: Hardware) -> Tensor | 
     count = len(model.described.config.task.labels)
     rows = spread_over_classes(study.classes, study.train, 0)[: CENTRE_ROWS_PER_CLASS * count]
     network = Model(model, str(hardware.device), "fp32", hardware.threads).on_torch.network
-    texts, classes = model.described.tokenize(study.texts[row] for row in rows), study.classes[rows]
-    task = Classification(network, texts, classes, np.bincount(classes, minlength=count))
-    return class_centres(task, np.arange(len(rows)), None)
+    task, classes = task_for(model.described.config.task, model.described), study.classes[rows]
+    encoded = task.encode(model.described, [study.texts[row] for row in rows])
+    counts = np.bincount(classes, minlength=count)
+    objective = Classifying(network, task, encoded, classes.tolist(), "accuracy", counts=counts)
+    return class_centres(objective, np.arange(len(rows)), None)

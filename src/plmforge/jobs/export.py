@@ -10,6 +10,7 @@ import torch
 from plmforge.checkpoints.bundle import Bundle
 from plmforge.checkpoints.export import readable_length, write_published
 from plmforge.checkpoints.folder import has_fallback, read_bundle, read_checkpoint
+from plmforge.checkpoints.model import ModelConfig
 from plmforge.checkpoints.onnx_export import write_onnx
 from plmforge.inference.model import Model
 from plmforge.inference.sessions import Session
@@ -72,16 +73,18 @@ def _to_transformers(model: PathLike, draft: Path, device: str, _: str, threads:
             f"{model} is two models in a row, which transformers cannot hold. Use --format onnx."
         )
     source = read_checkpoint(model)
+    _check_one_task(model, source.config)
     limits, length = write_published(source, draft), readable_length(source.config)
     ours, theirs = (
         _outputs(Model(_cut(Bundle.of(each), length), device, "fp32", threads), words=True)
         for each in (source, read_checkpoint(draft))
     )
-    return limits, float(np.abs(ours - theirs).max()), TOLERANCE
+    return limits, _distance(ours, theirs), TOLERANCE
 
 
 def _to_onnx(model: PathLike, draft: Path, _: str, precision: str, threads: int) -> Exported:
     source = read_bundle(model)
+    _check_one_task(model, source.described.config)
     precision = source.precision if precision == "auto" else precision
     original = Model(
         _cut(source, readable_length(source.described.config)), "cpu", precision, threads
@@ -95,7 +98,21 @@ def _to_onnx(model: PathLike, draft: Path, _: str, precision: str, threads: int)
         attention_mask=np.array([row.attention_mask for row in batch]),
         token_type_ids=np.array([row.type_ids for row in batch]),
     )
-    return limits, float(np.abs(_outputs(original, words=False) - theirs).max()), tolerance
+    if theirs.ndim == 3:
+        theirs = theirs[np.array([row.attention_mask for row in batch], bool)]
+    return limits, _distance(_outputs(original, words=False), theirs), tolerance
+
+
+def _check_one_task(model: PathLike, config: ModelConfig) -> None:
+    if config.tasks:
+        raise InputError(
+            f"An export holds one task. Name it, as in {model}#{next(iter(config.tasks))}."
+        )
+
+
+def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Values and logits are compared at their own scale."""
+    return float(np.abs(ours - theirs).max() / max(1, np.abs(ours).max()))
 
 
 def _cut(bundle: Bundle, length: int) -> Bundle:
@@ -104,7 +121,7 @@ def _cut(bundle: Bundle, length: int) -> Bundle:
 
 
 def _outputs(model: Model, *, words: bool) -> np.ndarray:
-    if model.config.task:
+    if model.config.network.head:
         return model.scores(PROBES)
     vectors = np.stack([*model.embed_stream(PROBES, None)])
     if not (words and model.fills_masks):

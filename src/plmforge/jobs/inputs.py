@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from plmforge.support.console import progress
 from plmforge.support.errors import InputError
 from plmforge.text.tables import Data
-from plmforge.text.windows import Item
 
 Names = str | Sequence[str] | None
 
@@ -26,7 +25,7 @@ def choose_input(data: Data, text: Names, text_pair: Names) -> Data:
     return list(zip(firsts, seconds, strict=True)) if seconds else firsts
 
 
-def counted(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
+def counted[Item](items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
     with progress(title) as show:
         for done, item in enumerate(items, start=1):
             yield item

@@ -1,22 +1,36 @@
-"""`predict`: a label for each row of a table."""
+"""`predict`: an answer for each row of a table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from plmforge.inference.model import Model
+from plmforge.checkpoints.model import TaskConfig
+from plmforge.inference import untrained
+from plmforge.inference.model import Model, overlapped
 from plmforge.jobs.inputs import Names, choose_input, counted
 from plmforge.jobs.load import load
 from plmforge.support.atomic import PathLike
-from plmforge.tasks.predictions import Prediction, decide
+from plmforge.support.errors import InputError
+from plmforge.tasks.task import Prediction
 from plmforge.text.columns import Columns
-from plmforge.text.examples import open_texts, texts_of
+from plmforge.text.examples import PLAIN, open_texts, texts_of
 from plmforge.text.readers.source import Row
 from plmforge.text.tables import Data
 from plmforge.text.writers import Output, write_rows
 
 FLAT_FORMATS = {".csv", ".tsv", ".xlsx"}
+MOST_CHOICES = 26
+SPAN = {"start": 0, "end": 1}
+EXAMPLES: dict[str, Prediction] = {
+    "classification": {"label": "", "score": 0.5},
+    "multilabel": {"labels": [""], "scores": [0.5]},
+    "regression": {"label": 0.5},
+    "ner": {"entities": [SPAN | {"text": "", "label": "", "score": 0.5}]},
+    "qa": {"answer": "", **SPAN, "score": 0.5},
+    "choice": {"label": 0, "choice": "", "score": 0.5},
+    "extract": {"summary": "", "sentences": [0]},
+}
 
 
 def predict(
@@ -28,6 +42,9 @@ def predict(
     text_column: Names = None,
     pair_column: str | None = None,
     top_k: int | None = None,
+    labels: Names = None,
+    template: str | None = None,
+    keyphrases: int | None = None,
     max_length: int | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -35,45 +52,72 @@ def predict(
     precision: str = "auto",
     threads: int | None = None,
 ) -> list[Row] | None:
-    """Return the input's rows in order, each with a `label` and a `score`, or its masks filled.
+    """Return the input's rows in order, each with the answer to the model's task.
 
+    `labels` chooses among those names, and `keyphrases` finds that many, without any training.
     With `out`, a file or `-`, stream them there in bounded memory and return nothing.
     """
     data = choose_input(data, text, text_pair)
     loaded = load(model, max_length=max_length, device=device, precision=precision, threads=threads)
-    blank = _example(loaded, top_k)
-    table, columns = open_texts(data, Columns.asked(text_column, pair_column), loaded.columns)
+    if (labels and keyphrases is not None) or (template and not labels):
+        raise InputError("--template goes with --labels, and --keyphrases with neither.")
+    trained, kind = (None, PLAIN) if labels or keyphrases is not None else loaded.reads
+    stream: Callable[[Any], Iterator[Any]] = partial(loaded.predict_stream, top_k=top_k)
+    names = [n.strip() for n in (labels.split(",") if isinstance(labels, str) else labels or ())]
+    if labels:
+        stream = partial(overlapped, untrained.zero_shot(loaded, names, template, top_k))
+    elif keyphrases is not None:
+        stream = partial(overlapped, untrained.keyphrases(loaded, keyphrases))
+    stream([])  # Refuses a bad `top_k` before the input is read.
+    table, columns = open_texts(data, Columns.asked(text_column, pair_column), trained, kind)
     flat = out is not None and bool(FLAT_FORMATS & set(Path(str(out).lower()).suffixes[-2:]))
     shaped = _flattened if flat else dict
-    added = shaped(blank)
-    names = _input_names(table.columns, set(added))
+    added = shaped(_example(loaded, top_k, names, bool(keyphrases)))
+    renamed = _input_names(table.columns, set(added))
 
     def joined(row: Row, prediction: Prediction) -> Row:
-        return {names[column]: cell for column, cell in row.items()} | prediction
+        return {renamed[column]: cell for column, cell in row.items()} | prediction
 
     def rows() -> Iterator[Row]:
-        predictions = loaded.predict_stream(texts_of(table, columns), top_k)
-        for (_, row), prediction in counted(predictions, table.count, "Predicting"):
+        for (_, row), prediction in counted(
+            stream(texts_of(table, columns, kind)), table.count, "Predicting"
+        ):
             yield joined(row, shaped(prediction))
 
     if out is None:
         return list(rows())
     preview = (joined(row, added) for _, row in table)
-    write_rows(Output([*names.values(), *added], rows(), preview), out, overwrite=overwrite)
+    write_rows(Output([*renamed.values(), *added], rows(), preview), out, overwrite=overwrite)
     return None
 
 
-def _example(model: Model, top_k: int | None) -> Prediction:
-    """A prediction with every key that the real ones will have."""
+def _example(model: Model, top_k: int | None, labels: Sequence[str], phrases: bool) -> Prediction:
+    """A prediction with every key, and every type of value, that the real ones will have."""
+
+    def of(task: TaskConfig) -> Prediction:
+        own = EXAMPLES.get(task.kind, {"score": 0.5})
+        if not (top_k and task.kind in ("classification", "multilabel", "choice")):
+            return own
+        top = own if task.kind == "choice" else EXAMPLES["classification"]
+        return own | {"top_k": [top] * min(top_k, len(task.labels) or MOST_CHOICES)}
+
+    if phrases:
+        return {"keyphrases": [{"text": "", "score": 0.5}]}
+    if labels:
+        return of(TaskConfig(labels=tuple(labels)))
     if model.fills_masks:
         return model.predict(["[MASK]"], top_k=top_k)[0]
-    model.predict([], top_k=top_k)  # Refuses a bad `top_k` before the input is read.
-    return decide(np.ones((1, len(model.labels))), model.task.but(threshold=None), top_k)[0]
+    return {name: of(task.config) for name, task in model.tasks.items()} or of(model.task.config)
 
 
 def _flattened(prediction: Prediction) -> Prediction:
     """A spreadsheet gets `label_1`, `score_1` and so on, in place of a list."""
-    flat = {key: value for key, value in prediction.items() if key != "top_k"}
+    flat: Prediction = {}
+    for key, value in prediction.items():
+        if isinstance(value, dict):  # One of several tasks.
+            flat |= {f"{key}_{name}": own for name, own in _flattened(value).items()}
+        elif key != "top_k":
+            flat[key] = value
     for rank, choice in enumerate(prediction.get("top_k", ()), start=1):
         flat |= {f"{key}_{rank}": value for key, value in choice.items()}
     return flat

@@ -19,11 +19,13 @@ MOST_ROWS, MOST_ROWS_PER_CLASS = 5000, 25
 
 def needs_refit(scored: Checkpoint, splits: Splits, began: float, deadline: float) -> bool:
     record, now = scored.record, time.monotonic()
-    scarce = len(splits.texts) <= min(MOST_ROWS, MOST_ROWS_PER_CLASS * len(splits.labels))
+    settings, classes = record["settings"], len(splits.counts) * splits.classifies
+    scarce = len(splits.texts) <= min(MOST_ROWS, MOST_ROWS_PER_CLASS * classes)
     in_time = deadline - now > 1.5 * max(now - began, record["loop_seconds"])
     # A threshold holds only for the very weights that it was set on.
-    repeatable = record["threshold"] is None and record["stopped"] not in ("diverged", "time")
-    return bool(record["settings"]["refit"] and scarce and in_time and repeatable)
+    repeatable = record.get("threshold") is None and record["stopped"] not in ("diverged", "time")
+    once = not any(settings[name] for name in ("teachers", "pseudo_labels", "several", "cloze"))
+    return bool(settings["refit"] and scarce and in_time and repeatable and once)
 
 
 def refit(
@@ -41,9 +43,9 @@ def refit(
     settings = settings.but(epochs=epochs, keep="last", evaluations=1)
     everything = replace(splits, train=np.arange(len(splits.texts)))
     with quiet():  # Its dev scores are on rows that it trains on.
-        run = FineTune(base, everything, settings, dict(settings), hardware)
+        run = FineTune(base, {"": everything}, settings, dict(settings), hardware)
         again = run.run(scratch / "refit.safetensors", deadline, overwrite=True)
     if again.record["stopped"]:
         return scored
     record = scored.record | {"refit_rows": len(splits.texts)}
-    return replace(again, config=scored.config, record=record)
+    return replace(again, config=again.config.but(task=scored.config.task), record=record)

@@ -1,44 +1,79 @@
 """The rows that `train` learns from, and those that it is judged on."""
 
 import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
-from plmforge.checkpoints.model import Checkpoint
+from plmforge.checkpoints.model import Checkpoint, TaskConfig
 from plmforge.checkpoints.seen_rows import was_trained_on
+from plmforge.jobs.new_task import task_config
 from plmforge.nn.layout import Ints
+from plmforge.recipes.fine_tuning import FineTuning
 from plmforge.support.console import note, warn
 from plmforge.support.errors import InputError, listing
-from plmforge.tasks.classification import check_classes
+from plmforge.tasks.classification import is_skewed
+from plmforge.tasks.kinds import task_for
+from plmforge.tasks.lexical import with_candidates
+from plmforge.tasks.task import Task
+from plmforge.text.cells import class_ids
 from plmforge.text.columns import Columns
 from plmforge.text.duplicates import plain_form
-from plmforge.text.examples import Examples, class_ids, find_classes
+from plmforge.text.examples import Examples
 from plmforge.text.split import find_groups, hold_out
 from plmforge.text.windows import Text
 
 
 @dataclass(frozen=True)
 class Splits:
-    columns: Columns
-    labels: list[str]
-    texts: list[Text]
+    task: Task
+    metric: str
+    rows: Examples
     classes: Ints
+    """Each row's class. For other tasks, all are 0."""
     train: Ints
     dev: Ints
+    unlabelled: Ints = field(default_factory=lambda: np.arange(0))
+
+    @property
+    def texts(self) -> list[Text]:
+        return self.rows.texts
+
+    @property
+    def columns(self) -> Columns:
+        return self.rows.columns.but(group=None, time=None)
+
+    @property
+    def classifies(self) -> bool:
+        return self.rows.kind == "classification"
+
+    @property
+    def truths(self) -> Any:
+        return self.classes if self.classifies else self.rows.labels
 
     @property
     def counts(self) -> Ints:
-        return np.bincount(self.classes[self.train], minlength=len(self.labels))
+        count = self.task.config.outputs if self.classifies else 1
+        return np.bincount(self.classes[self.train], minlength=count)
+
+    def with_unlabelled(self, texts: Sequence[Text]) -> "Splits":
+        labels = [*self.rows.labels, *[self.task.nothing] * len(texts)]
+        return replace(
+            self,
+            rows=replace(self.rows, texts=[*self.texts, *texts], labels=labels),
+            classes=np.pad(self.classes, (0, len(texts))),
+            unlabelled=len(self.texts) + np.arange(len(texts)),
+        )
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.labels).encode())
-        for numbers in self.classes, self.train, self.dev:
+        digest = hashlib.sha256(self.task.config.model_dump_json().encode())
+        for numbers in self.train, self.dev, self.unlabelled:
             digest.update(numbers.tobytes())
-        for text in self.texts:
-            digest.update(repr(text).encode())
+        for row in zip(self.texts, self.rows.labels, strict=True):
+            digest.update(repr(row).encode())
         return digest.hexdigest()
 
 
@@ -46,42 +81,33 @@ def make_splits(
     examples: Examples,
     dev: Examples | None,
     base: Checkpoint,
-    seed: int,
+    asked: FineTuning,
     *,
     task_given: bool,
     least_dev: int = 0,
 ) -> Splits:
-    """The classes of a base model that is already a classifier keep their places."""
-    known = base.config.task.labels if base.config.task else ()
-    labels = find_classes(examples.labels, known)
-    if known and len(labels) > len(known):
-        shared = class_ids(examples.labels, known).max() >= 0
-        if shared or base.record:
-            note(f"Classes added to the model's {len(known):,}: {listing(labels[len(known) :])}.")
-        else:
-            note(
-                f"The published head is replaced: none of its labels, {listing(known, 4)}, occurs."
-            )
-            labels = labels[len(known) :]
-    check_classes(examples, labels, task_given=task_given)
-    classes = class_ids(examples.labels, labels)
+    config = task_config(examples, base, asked, task_given=task_given)
+    examples, labels = usable_rows(examples, config), config.labels
+    task, classes = task_for(config, base, examples), classes_of(examples, config)
+    metric = task.metric_name(asked.metric) if asked.metric else None
     counts = np.bincount(classes)
     if np.median(counts[classes]) >= 20 and len(lone := np.flatnonzero(counts == 1)):
         names = listing((labels[index] for index in lone), 5)
         warn(f"{examples.name}: these labels have one row each, and may be slips: {names}.")
-    columns = examples.columns.but(group=None, time=None)
     if dev:
-        kept, dev_classes = known_rows(dev, labels)
-        forms = set(map(plain_form, examples.texts))
-        if repeated := sum(plain_form(text) in forms for text in kept):
+        dev, forms = usable_rows(dev, config), set(map(plain_form, examples.texts))
+        if type(task_for(config, base, dev)) is not type(task):
+            raise InputError(f"Only one of {examples.name} and {dev.name} has scores.")
+        if repeated := sum(plain_form(text) in forms for text in dev.texts):
             warn(f"{dev.name}: {repeated:,} rows repeat a training text, which flatters the score.")
-        texts, classes = [*examples.texts, *kept], np.r_[classes, dev_classes]
-        is_dev = np.arange(len(texts)) >= len(examples.texts)
+        is_dev = np.arange(len(classes) + len(dev.texts)) >= len(classes)
+        examples, classes = examples + dev, np.r_[classes, classes_of(dev, config)]
         how = f"from {dev.name}"
     else:
-        texts, seen = examples.texts, was_trained_on(base.private, examples.texts)
-        is_dev = hold_out(examples, classes, find_groups(examples, classes), seen, seed, least_dev)
-        how = "the latest" if examples.columns.time else "stratified, duplicates kept together"
+        groups, seen = find_groups(examples, classes), was_trained_on(base.private, examples.texts)
+        is_dev = hold_out(examples, classes, groups, seen, asked.seed, least_dev)
+        how = "stratified, duplicates" if classes.any() else "related rows"
+        how = "the latest" if examples.columns.time else f"{how} kept together"
         # A class that first appears late must still be learnt.
         late = is_dev & ~np.isin(classes, classes[~is_dev])
         if late.any():
@@ -90,25 +116,35 @@ def make_splits(
             is_dev &= ~late
         if not is_dev.any():
             raise InputError(f"{examples.name}: the latest rows share no class with the rest.")
-    splits = Splits(
-        columns, labels, texts, classes, np.flatnonzero(~is_dev), np.flatnonzero(is_dev)
-    )
+    train, held_out = np.flatnonzero(~is_dev), np.flatnonzero(is_dev)
+    within = f" in {len(labels):,} classes" * (config.kind == "classification")
     note(
-        f"Split: {len(splits.train):,} rows in {len(labels):,} classes to train on, and "
-        f"{len(splits.dev):,} to score on ({how})."
+        f"Split: {len(train):,} rows{within} to train on, and "
+        f"{len(held_out):,} to score on ({how})."
     )
-    return splits
+    metric = metric or usual_metric(task, classes[train])
+    return Splits(task, metric, examples, classes, train, held_out)
 
 
-def known_rows(examples: Examples, labels: Sequence[str]) -> tuple[list[Text], Ints]:
-    """The texts and the classes of the rows that have one of `labels`."""
-    classes = class_ids(examples.labels, labels)
-    if len(strangers := np.flatnonzero(classes < 0)):
-        names = listing(dict.fromkeys(examples.labels[row] for row in strangers), 5)
-        finding = (
-            f"{examples.name}: {len(strangers):,} rows have labels unseen in training: {names}."
-        )
-        if len(strangers) == len(classes):
-            raise InputError(f"{finding} Give it the same labels, such as {listing(labels[:3])}.")
-        warn(f"{finding} They are left out.")
-    return [examples.texts[row] for row in np.flatnonzero(classes >= 0)], classes[classes >= 0]
+def usual_metric(task: Task, classes: Ints) -> str:
+    return "macro_f1" if is_skewed(np.bincount(classes)) else task.metrics_to_choose[0]
+
+
+def classes_of(examples: Examples, task: TaskConfig) -> Ints:
+    if task.kind == "classification":
+        return class_ids(examples.labels, task.labels)
+    return np.zeros(len(examples.texts), np.int64)
+
+
+def usable_rows(examples: Examples, task: TaskConfig) -> Examples:
+    """A classifier cannot use labels that it lacks. A reranker needs documents to rank."""
+    if task.kind == "rerank":
+        return with_candidates(examples)
+    if (known := classes_of(examples, task) >= 0).all():
+        return examples
+    names = listing(dict.fromkeys(compress(examples.labels, ~known)), 5)
+    finding = f"{examples.name}: {(~known).sum():,} rows have labels unseen in training: {names}."
+    if not known.any():
+        raise InputError(f"{finding} Give it the same labels, such as {listing(task.labels[:3])}.")
+    warn(f"{finding} They are left out.")
+    return examples.select(np.flatnonzero(known))

@@ -69,10 +69,12 @@ def continued_model(
     if not network.words:
         network = _with_stock_words(network, base.config.family)
     config = base.config.but(
-        network=with_heads(network, recipe.objective).but(pooling="mean"),
+        network=with_heads(network, recipe.objective).but(pooling="mean", read_at=0, mix=()),
         window=max(length, base.config.window),
         max_length=None,
         task=None,
+        tasks={},
+        overlap=0,
         sentence_encoder=False,
         unit_vectors=False,
     )

@@ -49,11 +49,10 @@ def fitted_student(start: Checkpoint, teacher: Checkpoint, texts: Sequence[Text]
             f"{start.name} cannot be the student: it needs the model's vocabulary, whole "
             f"attention layers, and room for {config.window} tokens."
         )
-    assert config.network.head
-    outputs = config.network.head.outputs
+    outputs = config.network.head.outputs if config.network.head else 0
     weights = start.weights | {
         "head.output.weight": torch.zeros(outputs, network.encoder.width),
         "head.output.bias": torch.zeros(outputs),
     }
     student = replace(student, tokenizer=teacher.tokenizer)
-    return shapes.with_network(student, shapes.with_new_head(network, outputs), weights)
+    return shapes.with_network(student, shapes.with_new_head(network, config.network), weights)

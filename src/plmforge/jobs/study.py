@@ -1,17 +1,17 @@
 """The rows that compression learns from, and the two parts that it is judged on."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from plmforge.checkpoints.model import ClassificationConfig
+from plmforge.checkpoints.model import TaskConfig
 from plmforge.checkpoints.seen_rows import was_trained_on
 from plmforge.compression.budget import CHOICE_SHARE, rows_needed
-from plmforge.jobs.splits import known_rows
+from plmforge.jobs.splits import classes_of, usable_rows
 from plmforge.nn.layout import Ints
 from plmforge.support.errors import InputError
 from plmforge.text.corpus.documents import Reading, sample_lines
@@ -36,11 +36,15 @@ class TooFewRows(InputError):
 
 @dataclass(frozen=True)
 class Study:
-    texts: list[Text]
+    rows: Examples
     classes: Ints
     train: Ints
     choice: Ints
     check: Ints
+
+    @property
+    def texts(self) -> list[Text]:
+        return self.rows.texts
 
     @property
     def held_out(self) -> Ints:
@@ -50,19 +54,17 @@ class Study:
 def plan_study(
     examples: Examples,
     dev: Examples | None,
-    task: ClassificationConfig,
+    task: TaskConfig,
     memories: Sequence[Mapping[str, Any]],
     max_drop: float,
     seed: int,
     affordable_characters: float,
 ) -> Study:
     """No held-out row, nor a near copy of one, is in the models' `memories` or in `train`."""
-    texts, classes = known_rows(examples, task.labels)
-    given = len(texts)
-    if dev:
-        more, dev_classes = known_rows(dev, task.labels)
-        texts, classes = texts + more, np.r_[classes, dev_classes]
-    groups = find_groups(replace(examples, texts=texts), classes)
+    rows = usable_rows(examples, task)
+    given, rows = len(rows.texts), rows + usable_rows(dev, task) if dev else rows
+    texts, classes = rows.texts, classes_of(rows, task)
+    groups = find_groups(rows, classes)
     taken = np.logical_or.reduce([was_trained_on(memory, texts) for memory in memories])
     taken[: given if dev else 0] = True
     free, needed = np.flatnonzero(~np.isin(groups, groups[taken])), rows_needed(max_drop)
@@ -81,14 +83,14 @@ def plan_study(
         raise InputError(
             f"The held-out rows of {(dev or examples).name} are all one text, or nearly."
         )
-    return Study(texts, classes, chance.permutation(train), held_out[chooses], held_out[~chooses])
+    return Study(rows, classes, chance.permutation(train), held_out[chooses], held_out[~chooses])
 
 
 def unlabelled_texts(
-    corpora: Sequence[Corpus], study: Study, columns: Sequence[str], characters: int
+    corpora: Sequence[Corpus], held_out: Sequence[Text], columns: Sequence[str], characters: int
 ) -> list[Text]:
     """Stretches of the corpora, about as long as the task's texts, and unlike any held out."""
-    sides = [side for row in study.held_out for side in study.texts[row]]
+    sides = [side for text in held_out for side in text]
     parts = [*sides, *(line for side in sides for line in side.splitlines())]
     never = {plain_form((part,)) for part in (*parts, *split_sentences(parts))}
     usual = median(map(len, sides))
@@ -108,4 +110,4 @@ def unlabelled_texts(
     texts = [(text,) for text in (*sides, *found)]
     groups = components(len(texts), near_links(texts))
     found = [*compress(found, ~np.isin(groups[len(sides) :], groups[: len(sides)]))]
-    return list(zip(*(found[side:] for side in range(len(study.texts[0]))), strict=False))
+    return list(zip(*(found[side:] for side in range(len(held_out[0]))), strict=False))

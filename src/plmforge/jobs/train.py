@@ -2,40 +2,45 @@
 
 import math
 import time as clock
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from plmforge.checkpoints.bundle import Bundle
 from plmforge.checkpoints.folder import read_checkpoint, write_bundle
+from plmforge.checkpoints.model import Checkpoint
 from plmforge.compression.budget import rows_needed
 from plmforge.compression.settings import Compression
 from plmforge.inference.model import Model
 from plmforge.jobs.adapt import adapt, adaptation_recipe
 from plmforge.jobs.compression_run import CompressionRun, check_method
-from plmforge.jobs.fine_tune import FineTune
+from plmforge.jobs.fitting import Fitting
 from plmforge.jobs.inputs import Names
 from plmforge.jobs.int8_default import seconds_to_round, with_int8
 from plmforge.jobs.refit import needs_refit, refit
 from plmforge.jobs.splits import Splits, make_splits
-from plmforge.jobs.study import TooFewRows
+from plmforge.jobs.study import TooFewRows, unlabelled_texts
+from plmforge.jobs.task_rows import TaskRows, read_tasks
 from plmforge.recipes.base_models import check_vocabulary, choose_base_model
 from plmforge.recipes.compression import method_name, resolve
 from plmforge.recipes.fine_tuning import FineTuning, check_settings
+from plmforge.recipes.transfer import Methods
 from plmforge.support.atomic import NewFolder, PathLike
 from plmforge.support.console import note, warn
-from plmforge.support.errors import InputError, listing, unknown
+from plmforge.support.errors import InputError
 from plmforge.support.hardware import set_up
 from plmforge.support.overrides import Overrides, given_settings, split_off
-from plmforge.tasks.baseline import baseline_score
-from plmforge.tasks.metrics import metric_name
-from plmforge.text.columns import Columns
+from plmforge.tasks.lexical import baseline_score
 from plmforge.text.corpus.sources import Corpus, find_corpora, paths_of
-from plmforge.text.examples import Examples, read_examples
 from plmforge.text.tables import Data
+from plmforge.text.windows import Text
 from plmforge.training.settings import with_units
 
 # Shares of --time: for training, if compression follows, and at most for making int8 weights.
 TRAINING_SHARE, ROUNDING_SHARE = 0.5, 0.15
 UNCOMPRESSED = "The model is saved without compression."
+# Unlabelled characters to read: this many times the labelled ones, within these limits.
+UNLABELLED_RATIO, FEWEST_UNLABELLED, MOST_UNLABELLED = 10, 200_000, 20_000_000
 
 
 def train(
@@ -48,7 +53,7 @@ def train(
     corpus: Data = None,
     compress: bool = False,
     max_drop: float | None = None,
-    method: str | None = None,
+    method: Names = None,
     text_column: Names = None,
     pair_column: str | None = None,
     label_column: str | None = None,
@@ -69,17 +74,14 @@ def train(
     precision: str = "auto",
     threads: int | None = None,
 ) -> Model:
-    """Fine-tune a classifier, save it in `out` and return it. Its `report` holds the scores.
+    """Fine-tune a model, save it in `out` and return it. Its `report` holds the scores.
 
     What is not given is chosen from the data and the hardware. Repeating an interrupted call
     resumes it.
     """
     began = clock.monotonic()
-    if task not in (None, "classification"):
-        raise unknown("task", str(task), ["classification"])
-    if dev is not None and (group_column or time_column):
-        raise InputError("--dev replaces the split that --group-column and --time-column control.")
-    given = given_settings(
+    methods = Methods.named(method)
+    given = methods.settings | given_settings(
         set,
         metric=metric,
         class_weights=class_weights or None,
@@ -93,136 +95,162 @@ def train(
     )
     given, adapting = split_off(with_units(given), "adapt")
     given, compressing = split_off(given, "compress")
-    adapting, compressing = with_units(adapting), with_units(compressing)
-    if "metric" in given:
-        given["metric"] = metric_name(str(given["metric"]))
-    if adapting and corpus is None:
-        raise InputError("Settings under adapt. need a --corpus.")
-    asked = check_settings(given)
-    compress = compress or max_drop is not None or bool(method or compressing)
-    method = method_name(method)
-    shrinking = _compression(method, compressing, asked, max_drop) if compress else None
+    given, own_options = split_off(given, "tasks")
+    adapting, compressing, asked = (
+        with_units(adapting),
+        with_units(compressing),
+        check_settings(given),
+    )
+    if corpus is None and (adapting or asked.pseudo_labels):
+        needs = "Settings under adapt. need" if adapting else "pseudo-labels needs"
+        raise InputError(f"{needs} a --corpus.")
+    compress = compress or max_drop is not None or bool(methods.compression or compressing)
+    shrinker_name = method_name(methods.compression)
+    shrinking = _compression(shrinker_name, compressing, asked, max_drop) if compress else None
     hardware = set_up(device, precision, threads)
     adaptation_recipe(adapting, asked.time, asked.seed, hardware)  # Refuses bad settings at once.
     corpora = [] if corpus is None else find_corpora(corpus)
-    columns = Columns.asked(text_column, pair_column, label=label_column)
+    options = {
+        "task": task or methods.task,
+        "dev": dev,
+        "text_column": text_column,
+        "pair_column": pair_column,
+        "label_column": label_column,
+        "group_column": group_column,
+        "time_column": time_column,
+    }
     inputs = [dev, *paths_of(corpora), *(data if isinstance(data, list | tuple) else [data])]
-    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder:
-        examples = read_examples(data, columns.but(group=group_column, time=time_column))
-        dev_examples = None if dev is None else read_examples(dev, columns, examples.columns)
-        _describe(examples)
-        name, reason = (model, "as asked") if model else choose_base_model(examples.texts)
-        base = read_checkpoint(name)
-        licence = f" (licence {base.origin.licence or 'not stated'})" if base.origin else ""
-        note(f"Base model: {name}{licence}: {reason}.")
-        check_vocabulary(base.tokenizer, examples.texts, str(name), asked.max_unknown)
+    inputs += [item.partition("=")[2] or item for item in inputs if isinstance(item, str)]
+    with NewFolder(out, overwrite=overwrite, inputs=[*inputs, *own_options.values()]) as folder:
+        read = read_tasks(data, options, own_options, asked)
+        name, base = _base_model(model, read, asked)
+        first = next(iter(read.values()))
         if shrinking:
-            check_method(method, shrinking, base, None)
+            check_method(shrinker_name, shrinking, base, first.examples.kind, None)
             # A split gives up a quarter of the rows at most.
-            spare = len(dev_examples.texts) if dev_examples else len(examples.texts) // 4
+            spare = len(first.dev.texts) if first.dev else len(first.examples.texts) // 4
             if spare < rows_needed(shrinking.max_drop):
-                warn(f"{TooFewRows(examples.name, spare, shrinking.max_drop)} {UNCOMPRESSED}")
+                warn(f"{TooFewRows(first.examples.name, spare, shrinking.max_drop)} {UNCOMPRESSED}")
                 shrinking = None
         limit = asked.time and asked.time * (TRAINING_SHARE if shrinking else 1)
         deadline = began + (limit or math.inf)
-        least = 2 * rows_needed(shrinking.max_drop) if shrinking else 0
-        splits = make_splits(
-            examples, dev_examples, base, asked.seed, task_given=bool(task), least_dev=least
+        split = partial(
+            make_splits, least_dev=2 * rows_needed(shrinking.max_drop) if shrinking else 0
         )
+        tasks = {
+            key: split(
+                own.examples, own.dev, base, asked.but(metric=own.metric), task_given=own.task_given
+            )
+            for key, own in read.items()
+        }
+        splits = next(iter(tasks.values()))
         rounding = seconds_to_round(base.config.network, hardware)
         if rounds := rounding < ROUNDING_SHARE * (limit or math.inf):
             deadline -= rounding
         else:
             note("--time is too short to make int8 weights, so the model will run in fp32.")
-        adapted = None
-        if corpora:
+        adapted, unlabelled = None, _unlabelled(corpora, splits) if asked.pseudo_labels else []
+        if corpora and (adapting or not asked.pseudo_labels):
+            recipe = adaptation_recipe(adapting, limit, asked.seed, hardware)
+            parts = list(tasks.values())
             adapted = adapt(
                 base,
                 corpora,
-                splits,
-                adaptation_recipe(adapting, limit, asked.seed, hardware),
+                parts,
+                recipe,
                 adapting,
                 hardware,
                 folder.scratch,
                 overwrite=overwrite,
             )
-            base = read_checkpoint(name)
-        run = FineTune(base, splits, asked, given, hardware)
-        settings = run.settings
-        baseline = baseline_score(
-            splits.texts,
-            splits.classes,
-            splits.train,
-            splits.dev,
-            settings.metric,
-            balanced=settings.class_weights,
-            time_limit=settings.time,
-        )
-        first_deadline = (clock.monotonic() + deadline) / 2 if adapted else deadline
-        store = folder.scratch / "run.safetensors"
-        finished = run.run(
-            store, first_deadline, overwrite=overwrite, keep_state=bool(adapted or shrinking)
-        )
-        del run  # The optimiser's memory is free before anything else is loaded.
+        del base  # Each run reads it afresh, and frees it.
+        baseline = _baseline(splits, asked)
+
+        def fit(load: Any, stem: str, until: float) -> Checkpoint:
+            keep_state = bool(adapted or shrinking)
+            fitting = Fitting(
+                load, asked, given, hardware, folder.scratch / stem, until, overwrite, keep_state
+            )
+            return fitting.fit(tasks, unlabelled)
+
+        load = partial(read_checkpoint, name)
+        finished = fit(load, "run", (clock.monotonic() + deadline) / 2 if adapted else deadline)
         if adapted:
             note("The same again, from the adapted model.")
-            run = FineTune(adapted.onto(read_checkpoint(name)), splits, asked, given, hardware)
-            store = folder.scratch / "adapted.safetensors"
             finished = adapted.judge(
-                finished, run.run(store, deadline, overwrite=overwrite, keep_state=bool(shrinking))
+                finished, fit(lambda: adapted.onto(load()), "adapted", deadline)
             )
-            del run
         if dev is None and not shrinking and needs_refit(finished, splits, began, deadline):
-            base = read_checkpoint(name)
-            base = adapted.onto(base) if adapted and finished.record["adaptation"]["kept"] else base
+            base = (
+                adapted.onto(load())
+                if adapted and finished.record["adaptation"]["kept"]
+                else load()
+            )
             finished = refit(finished, base, splits, hardware, folder.scratch, deadline)
         bundle = Bundle.of(finished)
         if rounds:
-            bundle = with_int8(bundle, splits, hardware)
+            bundle = with_int8(bundle, tasks, hardware)
         if shrinking:
             until = began + asked.time if asked.time else clock.monotonic() + shrinking.time
             shrinker = CompressionRun(
-                bundle, method, shrinking, hardware, folder.scratch, until, overwrite
+                bundle, shrinker_name, shrinking, hardware, folder.scratch, until, overwrite
             )
-            bundle = _compressed(shrinker, splits, examples, corpora)
+            bundle = _compressed(shrinker, splits, corpora)
         seconds = round(clock.monotonic() - began, 1)
-        bundle.described.record |= {"baseline": baseline, "seconds": seconds}
+        bundle.described.record |= {
+            "methods": methods.transfer,
+            "baseline": baseline,
+            "seconds": seconds,
+        }
         with folder.publish() as draft:
             write_bundle(bundle, draft)
     return Model(bundle, device, precision, threads)
 
 
+def _base_model(
+    asked_for: PathLike | None, read: Mapping[str, TaskRows], asked: FineTuning
+) -> tuple[PathLike, Checkpoint]:
+    texts = [text for own in read.values() for text in own.examples.texts]
+    use = "cloze" if asked.cloze else read[""].examples.kind if "" in read else ""
+    name, reason = (asked_for, "as asked") if asked_for else choose_base_model(texts, use)
+    base = read_checkpoint(name)
+    licence = f" (licence {base.origin.licence or 'not stated'})" if base.origin else ""
+    note(f"Base model: {name}{licence}: {reason}.")
+    check_vocabulary(base.tokenizer, texts, str(name), asked.max_unknown)
+    return name, base
+
+
+def _unlabelled(corpora: list[Corpus], splits: Splits) -> list[Text]:
+    labelled = sum(len(side) for row in splits.train for side in splits.texts[row])
+    room = min(MOST_UNLABELLED, max(FEWEST_UNLABELLED, UNLABELLED_RATIO * labelled))
+    held_out = [splits.texts[row] for row in splits.dev]
+    if len(held_out[0]) > 1 or not (
+        texts := unlabelled_texts(corpora, held_out, splits.columns.text, room)
+    ):
+        raise InputError("pseudo-labels needs single texts, and a --corpus that has new ones.")
+    return texts
+
+
+def _baseline(splits: Splits, asked: FineTuning) -> dict[str, float] | None:
+    if not splits.classifies or asked.several:
+        return None
+    rows = splits.texts, splits.classes, splits.train, splits.dev
+    return baseline_score(*rows, splits.metric, balanced=asked.class_weights, time_limit=asked.time)
+
+
 def _compression(
     method: str, given: dict[str, Any], asked: FineTuning, max_drop: float | None
 ) -> Compression:
+    if asked.several and not asked.several.refine:
+        raise InputError("Compression takes one task. Train first, and then compress MODEL#NAME.")
     limit = asked.time and asked.time * (1 - TRAINING_SHARE)
     return resolve(method, given_settings(given, max_drop=max_drop, seed=asked.seed, time=limit))
 
 
-def _compressed(
-    run: CompressionRun, splits: Splits, examples: Examples, corpora: list[Corpus]
-) -> Bundle:
+def _compressed(run: CompressionRun, splits: Splits, corpora: list[Corpus]) -> Bundle:
     """With too few rows to judge by, the trained model is the result."""
-    train, dev = (
-        Examples(
-            examples.name,
-            splits.columns,
-            [splits.texts[row] for row in rows],
-            [splits.labels[index] for index in splits.classes[rows]],
-        )
-        for rows in (splits.train, splits.dev)
-    )
     try:
-        return run.run(train, dev, corpora)
+        return run.run(splits.rows.select(splits.train), splits.rows.select(splits.dev), corpora)
     except TooFewRows as error:
         warn(f"{error} {UNCOMPRESSED}")
         return run.source
-
-
-def _describe(examples: Examples) -> None:
-    columns = examples.columns
-    pair = f", paired with {columns.pair!r}" if columns.pair else ""
-    note(
-        f"Task: classification of {len(examples.texts):,} rows. Text: {listing(columns.text)}"
-        f"{pair}. Label: {columns.label!r}."
-    )

@@ -16,7 +16,8 @@ Rows = Annotated[int, Field(ge=1, le=2**24)]
 Depth = Annotated[int, Field(ge=1, le=MAX_DEPTH)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh", "linear"]
-Pooling = Literal["first", "mean", "max"]
+Pooling = Literal["first", "mean", "max", "none"]
+"""With `none`, each token keeps its own vector."""
 
 
 class LearnedPositionsConfig(Value):
@@ -94,6 +95,8 @@ class LayerConfig(Value):
     kind: Literal["post_norm"] = "post_norm"
     mixer: AttentionConfig | StencilConfig
     feed_forward: FeedForwardConfig | GatedFeedForwardConfig
+    adapter: Width | None = None
+    """The width of a bottleneck at the end of each branch (Houlsby et al. 2019)."""
 
     @property
     def attention(self) -> AttentionConfig:
@@ -163,6 +166,8 @@ class HeadConfig(Value):
     """Of the dense layer."""
     norm: NormConfig | None = None
     """It follows the activation."""
+    normed: bool = True
+    """Whether a head without a dense layer has our norm. Most heads for tokens have neither."""
 
 
 class WordHeadConfig(Value):
@@ -186,10 +191,14 @@ class ExitsConfig(Value):
 class NetworkConfig(Value):
     encoder: TransformerConfig
     pooling: Pooling = "mean"
+    read_at: int = 0
+    """The token that `first` reads. A negative place counts from the end."""
+    mix: tuple[float, ...] = ()
+    """The share of each depth, from the embedding on, in what is pooled (Peters et al. 2018)."""
     head: HeadConfig | None = None
     words: WordHeadConfig | None = None
     heads: dict[str, HeadConfig] = Field(default_factory=dict)
-    """The other pre-training heads, each under the name of what it predicts."""
+    """The other heads: of pre-training, or of a model with several tasks."""
     exits: ExitsConfig | None = None
     survivors: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()
     """The share of a text's remaining tokens that go on after each layer (Goyal et al. 2020)."""
@@ -201,4 +210,6 @@ class NetworkConfig(Value):
             raise ValueError("exits need a head, and come before the last layer")
         if self.survivors and (len(self.survivors) >= depth or not self.encoder.is_plain):
             raise ValueError("tokens are dropped only between layers of attention")
+        if self.mix and len(self.mix) != depth + 1:
+            raise ValueError("the mix needs a share for the embedding and for each layer")
         return self

@@ -17,20 +17,23 @@ LEAST_CHANCE = torch.finfo(torch.float32).tiny
 
 
 class Head(nn.Module):
-    def __init__(self, config: HeadConfig, width: int) -> None:
+    """Without a config, it passes its vectors on."""
+
+    def __init__(self, config: HeadConfig | None, width: int) -> None:
         super().__init__()
-        self.activation, self.width = config.hidden, width
-        if config.hidden:
+        self.activation, self.width = config and config.hidden, width
+        self.normed = config and config.normed
+        if config and config.hidden:
             self.dense = nn.Linear(width, width, config.bias)
             self.norm = build(config.norm, width) if config.norm else nn.Identity()
-        self.output = nn.Linear(width, config.outputs)
+        self.output: Any = nn.Linear(width, config.outputs) if config else nn.Identity()
 
     def features(self, pooled: Tensor) -> Tensor:
         """What the output layer reads, `[texts, width]`."""
         if self.activation:
             features: Tensor = self.norm(ACTIVATIONS[self.activation](self.dense(pooled)))
             return features
-        return functional.layer_norm(pooled, (self.width,), eps=1e-12)
+        return functional.layer_norm(pooled, (self.width,), eps=1e-12) if self.normed else pooled
 
     def forward(self, pooled: Tensor) -> Tensor:
         logits: Tensor = self.output(self.features(pooled))

@@ -58,10 +58,11 @@ class _OneDnnLinear(torch.autograd.Function):
         return _onednn_linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
+        weight_grad = _onednn_linear(grad.T, x.T) if ctx.needs_input_grad[1] else None
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return _onednn_linear(grad, weight.T), _onednn_linear(grad.T, x.T), bias_grad
+        return _onednn_linear(grad, weight.T), weight_grad, bias_grad
 
 
 class Linear(nn.Module):

@@ -1,6 +1,6 @@
 """An encoder, the pooling of a text's windows into one vector, and optional heads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -16,13 +16,23 @@ from plmforge.nn.layout import Batch, Ints, Layout, Pack, Trace
 from plmforge.nn.transformer import Transformer
 
 
+class Mix(nn.Module):
+    def __init__(self, shares: Sequence[float]) -> None:
+        super().__init__()
+        self.shares = shares
+
+    def forward(self, states: Sequence[Tensor]) -> Tensor:
+        first, *rest = (x.float() * share for x, share in zip(states, self.shares, strict=True))
+        return sum(rest, first)
+
+
 class Network(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.config = config
         self.encoder = Transformer(config.encoder)
-        if config.head:
-            self.head = Head(config.head, config.encoder.width)
+        self.head = Head(config.head, config.encoder.width)
+        self.mix = Mix(config.mix)
         if config.words:
             self.words = WordHead(config.words, config.encoder, self.encoder.embedding.tokens)
         self.heads = nn.ModuleDict(
@@ -54,11 +64,14 @@ class Network(nn.Module):
         if self.config.words:
             self.words.dtype = dtype
 
-    def pool(self, batch: Batch, pooling: Pooling | None = None) -> Tensor:
-        """One fp32 vector for each text, `[texts, width]`. A window counts by its length."""
-        pooling = pooling or self.config.pooling
-        # Recomputing a very long text's passes keeps memory at that of one pass.
-        recompute = len(batch.packs) > 1 and torch.is_grad_enabled()
+    def pool(self, batch: Batch, kept_passes: int = 1) -> Tensor:
+        """One fp32 vector for each text, or token, `[rows, width]`. A window counts by its length.
+
+        Only the last `kept_passes` keep their activations. The backward pass runs the others
+        again, so a batch of any size fits in memory (Gao et al. 2021).
+        """
+        pooling = self.config.pooling
+        recomputed = len(batch.packs) - kept_passes if torch.is_grad_enabled() else 0
         # torch replays the random state, and so the dropout, only of its arguments' devices.
         marker = next(self.parameters()).new_empty(0)
 
@@ -68,12 +81,12 @@ class Network(nn.Module):
         windows = torch.cat(
             [
                 checkpoint(pool_pack, marker, pack, use_reentrant=False)
-                if recompute
+                if index < recomputed
                 else pool_pack(marker, pack)
-                for pack in batch.packs
+                for index, pack in enumerate(batch.packs)
             ]
         )
-        if len(windows) == len(batch.sizes):
+        if pooling == "none" or len(windows) == len(batch.sizes):
             return windows
         owners = np.concatenate([pack.owners for pack in batch.packs])
         lengths = np.concatenate([pack.layout.lengths for pack in batch.packs])
@@ -83,6 +96,9 @@ class Network(nn.Module):
         self, ids: Ints, layout: Layout, pooling: Pooling, *, may_leave: bool = False
     ) -> Tensor:
         """`[windows, width]`. A vector that left early is fit only for the head."""
+        if self.config.mix:
+            states = self.encoder(ids, layout, depths=range(len(self.config.mix)))
+            return rows.pooled(self.mix(states), layout, pooling)
         return self._onward(1, *self.encoder.begin(ids, layout), pooling, may_leave)
 
     def _onward(
@@ -94,9 +110,12 @@ class Network(nn.Module):
         while start <= min(stop, len(self.config.survivors)):
             x, layout = self._thinned(start, x, layout)
             start += 1
-        narrows = stop == encoder.depth and pooling == "first" and not layout.trace
-        x, layout = encoder.through(start, stop, x, layout, layout.starts if narrows else None)
+        place, read = self.config.read_at, None
+        if stop == encoder.depth and pooling == "first":
+            read = layout.starts + (layout.lengths + place if place < 0 else place)
+        x, layout = encoder.through(start, stop, x, layout, None if layout.trace else read)
         if not (exits and stops):
+            x, layout = rows.narrowed(x, layout, read if layout.trace else None)
             return rows.pooled(encoder.finish(x), layout, pooling)
         vectors = self.exits[str(stop)](rows.pooled(x, layout, pooling))
         staying = rows.unsure(self.head(vectors), exits.sureness)

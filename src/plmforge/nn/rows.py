@@ -78,7 +78,9 @@ def best(worth: Tensor, layout: Layout, share: float) -> Ints:
 
 @singledispatch
 def pooled(x: Tensor, layout: Layout, pooling: Pooling) -> Tensor:
-    """One fp32 vector for each sequence."""
+    """One fp32 vector for each sequence or, with `none`, for each token."""
+    if pooling == "none":
+        return real_rows(x, layout).float()
     if pooling == "first":
         return x.index_select(0, sent(layout.starts, x)).float()
     shares = 1 / layout.lengths[layout.sequences]

@@ -148,6 +148,11 @@ class GatedFeedForward(FeedForward):
         return output
 
 
+class Adapter(FeedForward):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
 class PostNormLayer(nn.Module):
     """A norm follows each residual sum, as in BERT."""
 
@@ -157,14 +162,22 @@ class PostNormLayer(nn.Module):
         self.mixer_norm = build(model.norm, model.width)
         self.feed_forward = build(config.feed_forward, model)
         self.feed_forward_norm = build(model.norm, model.width)
+        self.mixer_adapter, self.feed_forward_adapter = (
+            Adapter(configs.FeedForwardConfig(width=config.adapter), model)
+            if config.adapter
+            else nn.Identity()
+            for _ in range(2)
+        )
         self.rate = model.dropout
 
     def forward(self, source: Tensor, layout: Layout, tokens: Ints | None) -> tuple[Tensor, Layout]:
         """Compute only `tokens` if they are given, and return their shorter layout."""
         x, queries = narrowed(source, layout, tokens)
         rate = self.rate * self.training
-        x = self.mixer_norm(dropout(self.mixer(x, queries, source, layout), rate, plus=x))
-        return self.feed_forward_norm(dropout(self.feed_forward(x), rate, plus=x)), queries
+        mixed = self.mixer_adapter(self.mixer(x, queries, source, layout))
+        x = self.mixer_norm(dropout(mixed, rate, plus=x))
+        fed = self.feed_forward_adapter(self.feed_forward(x))
+        return self.feed_forward_norm(dropout(fed, rate, plus=x)), queries
 
 
 class PreNormLayer(PostNormLayer):
@@ -179,8 +192,9 @@ class PreNormLayer(PostNormLayer):
         x, queries = narrowed(source, layout, tokens)
         normed, rate = self.mixer_norm(source), self.rate * self.training
         asking = normed if tokens is None else self.mixer_norm(x)
-        x = dropout(self.mixer(asking, queries, normed, layout), rate, plus=x)
-        return dropout(self.feed_forward(self.feed_forward_norm(x)), rate, plus=x), queries
+        x = dropout(self.mixer_adapter(self.mixer(asking, queries, normed, layout)), rate, plus=x)
+        fed = self.feed_forward_adapter(self.feed_forward(self.feed_forward_norm(x)))
+        return dropout(fed, rate, plus=x), queries
 
 
 SLOTS: dict[type[Value], Callable[[Any, Any], nn.Module]] = {

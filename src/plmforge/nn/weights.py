@@ -10,7 +10,7 @@ from plmforge.nn.network import Network
 
 Weights = dict[str, Tensor]
 
-LAYERS = "encoder.layers."
+LAYERS, TOKENS = "encoder.layers.", "encoder.embedding.tokens.weight"
 SPREAD = 0.02
 
 

@@ -12,6 +12,12 @@ from plmforge.text.windows import Text
 # Both are under Apache-2.0, which permits commercial use.
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+# These have learnt their task from far more rows than most users have. They are Apache-2.0 too.
+ENGLISH_FOR = {
+    "qa": "distilbert/distilbert-base-cased-distilled-squad",
+    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "cloze": "distilbert/distilbert-base-uncased",
+}
 ENGLISH_TOKENS, ENGLISH_WORK = 30_522, 6 * 12 * 384**2
 
 SAMPLE_TEXTS, SAMPLE_CHARACTERS = 2000, 1000
@@ -25,7 +31,7 @@ def _fit(tokenizer: Tokenizer, texts: Sequence[Text]) -> Fit:
     return tokenizer.fit([side[:SAMPLE_CHARACTERS] for text in sample for side in text])
 
 
-def choose_base_model(texts: Sequence[Text]) -> tuple[str, str]:
+def choose_base_model(texts: Sequence[Text], use: str = "") -> tuple[str, str]:
     """The model's name, and the reason for it."""
 
     def fit(name: str) -> Fit:
@@ -42,7 +48,7 @@ def choose_base_model(texts: Sequence[Text]) -> tuple[str, str]:
             raise InputError(f"{error} Or skip the comparison with --model {ENGLISH}.") from None
         if saving > 0:
             return MULTILINGUAL, f"it needs {saving:.0%} fewer tokens than an English vocabulary"
-    return ENGLISH, "its English vocabulary fits the text"
+    return ENGLISH_FOR.get(use, ENGLISH), "its English vocabulary fits the text"
 
 
 def check_vocabulary(tokenizer: Tokenizer, texts: Sequence[Text], name: str, most: float) -> None:

@@ -71,11 +71,12 @@ METHODS: dict[str, Recipe] = {
 }
 
 
+def spelt(name: str) -> str:
+    return name.strip().lower().replace("_", "-").replace("isation", "ization")
+
+
 def method_name(spelling: str | None) -> str:
-    name = (
-        (spelling or DEFAULT_METHOD).strip().lower().replace("_", "-").replace("isation", "ization")
-    )
-    if name not in METHODS:
+    if (name := spelt(spelling or DEFAULT_METHOD)) not in METHODS:
         raise unknown("method", str(spelling), METHODS)
     return name
 

@@ -1,23 +1,48 @@
-"""The settings for fine-tuning a classifier, and the defaults that suit a model and its data."""
+"""The settings for fine-tuning, and the defaults that suit a task, a model and its data."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from plmforge.nn.config import Rows, TransformerConfig
-from plmforge.nn.layout import Ints
-from plmforge.tasks.metrics import is_skewed
+from plmforge.support.overrides import nested
 from plmforge.training.settings import EpochSettings, Positive, Share
+from plmforge.transfer.settings import Transfer
 
 TARGET_STEPS = 600
 AFFORDABLE_TOKENS = 1_000_000
 ONE_EPOCH_TOKENS = 5_000_000
 
 
-class FineTuning(EpochSettings):
-    metric: str = "accuracy"
+@dataclass(frozen=True)
+class Habit:
+    """How a task's defaults differ from those of classification."""
+
+    pace: float = 1
+    epochs: tuple[int, int] = (3, 8)
+    """The usual least and most."""
+    steps: int = TARGET_STEPS
+    batch_size: int | None = None
+
+
+HABITS = {
+    "classification": Habit(),
+    "multilabel": Habit(epochs=(2, 8), steps=400),
+    "regression": Habit(epochs=(2, 8), steps=400),
+    "ner": Habit(pace=2, epochs=(2, 8), steps=220),
+    "qa": Habit(epochs=(1, 4), steps=150, batch_size=8),
+    "choice": Habit(epochs=(1, 4), steps=80, batch_size=4),
+    "embedding": Habit(pace=0.4, epochs=(1, 4), steps=100, batch_size=32),
+    "rerank": Habit(pace=0.3, epochs=(1, 3), steps=60),
+    "extract": Habit(pace=0.5, epochs=(1, 4), steps=150, batch_size=8),
+}
+
+
+class FineTuning(EpochSettings, Transfer):
+    metric: str | None = None
     class_weights: bool = False
     label_smoothing: Share = 0
     dropout: Share | None = None
@@ -38,35 +63,41 @@ class FineTuning(EpochSettings):
 
 def check_settings(given: Mapping[str, Any]) -> FineTuning:
     """Validate what the user gave, before any data is read. The rest are placeholders."""
-    return FineTuning.parse({"epochs": 1, "batch_size": 1, "lr": 1, **given}, "Settings")
+    return FineTuning.parse(
+        {"epochs": 1, "batch_size": 1, "lr": 1, **nested(given.items())}, "Settings"
+    )
 
 
 def with_defaults(
     asked: FineTuning,
     given: Mapping[str, Any],
     encoder: TransformerConfig,
-    counts: Ints,
+    kind: str,
+    rows: int,
     tokens: int,
     dev_tokens: int,
     pass_tokens: int,
+    *,
+    lacks_classes: bool,
 ) -> FineTuning:
-    """Fill in what was not `given`, from the rows in each class and the tokens in each split."""
-    rows = int(counts.sum())
+    """Fill in what was not `given`, from the training rows and the tokens in each split."""
+    habit = HABITS[kind]
 
     def choose(key: str, default: Any) -> Any:
         return getattr(asked, key) if key in given else default
 
-    batch_size = choose("batch_size", _batch_size(rows, tokens))
+    batch_size = choose("batch_size", habit.batch_size or _batch_size(rows, tokens))
     # Fine-tuning moves the features from under any class that has no rows to hold it in place.
-    epochs = choose("epochs", _epochs(rows / batch_size, tokens) if counts.all() else 0)
+    epochs = choose("epochs", 0 if lacks_classes else _epochs(habit, rows / batch_size, tokens))
     # A token costs a third as much to score as to train on. Scoring gets 4% of the time.
-    evaluations = min(10, max(2, round(0.04 * 3 * epochs * tokens / dev_tokens)))
+    evaluations = min(
+        10, max(min(2, habit.epochs[0]), round(0.04 * 3 * epochs * tokens / dev_tokens))
+    )
     return asked.but(
         batch_size=batch_size,
         epochs=epochs,
-        lr=choose("lr", _learning_rate(encoder, batch_size)),
+        lr=choose("lr", _learning_rate(encoder, batch_size, habit.pace * asked.pace)),
         evaluations=choose("evaluations", evaluations),
-        metric=choose("metric", "macro_f1" if is_skewed(counts) else "accuracy"),
         # A wider model keeps more for each token, and fills its matrix products with fewer.
         pass_tokens=choose("pass_tokens", pass_tokens // min(4, max(1, encoder.width // 384))),
     )
@@ -77,14 +108,15 @@ def _batch_size(rows: int, tokens: int) -> int:
     return by_rows // 2 if tokens / rows > 256 else by_rows
 
 
-def _epochs(steps_per_epoch: float, tokens: int) -> int:
+def _epochs(habit: Habit, steps_per_epoch: float, tokens: int) -> int:
     if tokens > ONE_EPOCH_TOKENS:
         return 1
-    wanted = min(8, max(3, round(TARGET_STEPS / steps_per_epoch)))
+    least, most = habit.epochs
+    wanted = min(most, max(least, round(habit.steps / steps_per_epoch)))
     return min(wanted, max(2, round(AFFORDABLE_TOKENS / tokens)))
 
 
-def _learning_rate(encoder: TransformerConfig, batch_size: int) -> float:
+def _learning_rate(encoder: TransformerConfig, batch_size: int, pace: float) -> float:
     """Tuned on a 6 × 384 model. Wider, deeper and weight-sharing models need less.
 
     Pre-norm layers are stable at higher rates, and fine-tune better with them.
@@ -93,4 +125,6 @@ def _learning_rate(encoder: TransformerConfig, batch_size: int) -> float:
     size = (384 / max(encoder.width, 256)) ** 1.5 * math.sqrt(6 / max(depth, 4))
     sharing = 0.5 if len(encoder.layers) < depth else 1
     style = 3 if encoder.layers[0].kind == "pre_norm" else 1
-    return float(f"{1.4e-4 * size * sharing * style * math.sqrt(min(batch_size, 16) / 16):.1e}")
+    return float(
+        f"{1.4e-4 * pace * size * sharing * style * math.sqrt(min(batch_size, 16) / 16):.1e}"
+    )

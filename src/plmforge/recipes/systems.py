@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from plmforge.recipes import compression
+from plmforge.recipes import compression, transfer
 from plmforge.recipes.encoders import DOMAINS, METHODS
 from plmforge.text.vocabularies.kinds import Kind
 
@@ -17,6 +17,20 @@ CHECKPOINTS = {
     "albert": "albert/albert-base-v2",
     "electra": "google/electra-small-discriminator",
     "modernbert": "answerdotai/ModernBERT-base",
+}
+
+TRANSFER_INPUTS = {
+    "stilts": "data.csv --model intermediate",
+    "pseudo-labels": "data.csv --corpus unlabelled.txt",
+    **dict.fromkeys(["mt-dnn", "mt-clinical-bert", "mt-bert"], "topics.csv names.conll"),
+    **dict.fromkeys(["mt-dnn-kd", "bam"], "topics.csv names.conll --method mt-dnn"),
+    "mt-bioner": "diseases.conll chemicals.conll",
+}
+UNTRAINED = {
+    "sbert-wk": f"embed {CHECKPOINTS['bert']} texts.txt --pooling sbert-wk",
+    "nsp-bert": f"predict {CHECKPOINTS['bert']} texts.txt --labels sport,politics",
+    "zero-shot": f"predict {CHECKPOINTS['minilm']} texts.txt --labels sport,politics",
+    "keyphrases": f"predict {CHECKPOINTS['minilm']} texts.txt --keyphrases 5",
 }
 
 
@@ -40,6 +54,11 @@ def _compresses(name: str) -> System:
     return System(name, _levels(name, "trains"), command)
 
 
+def _transfers(name: str) -> System:
+    inputs = TRANSFER_INPUTS.get(name, "data.csv")
+    return System(name, ("trains",), f"plmforge train {inputs} --method {name} --out model")
+
+
 def _levels(name: str, level: str) -> tuple[str, ...]:
     return ("loads", level) if name in CHECKPOINTS else (level,)
 
@@ -57,5 +76,7 @@ SYSTEMS = (
     System("c4-cleaning", ("trains",), "plmforge pretrain corpus.txt --clean --out model"),
     *(_pretrains(name, "trains") for name in METHODS if name not in compression.METHODS),
     *(_compresses(name) for name in compression.METHODS if name != compression.DEFAULT_METHOD),
+    *map(_transfers, transfer.METHODS),
+    *(System(name, ("trains",), f"plmforge {command}") for name, command in UNTRAINED.items()),
     *(_pretrains(name, "corpus") for name in DOMAINS),
 )

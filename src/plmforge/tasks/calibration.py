@@ -1,14 +1,17 @@
 """Turns logits into scores that mean what they say, and finds a threshold on them."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from plmforge.checkpoints.model import TaskConfig
 from plmforge.nn.layout import Ints
 from plmforge.support.console import warn
+from plmforge.tasks.task import Metrics, Tallies, Task
 
 TEMPERATURES = 0.02, 50.0
 # A one-sided 80% bound.
@@ -39,6 +42,16 @@ def fit_temperature(logits: Tensor, true: Ints) -> tuple[float, float]:
 
     found = minimize_scalar(loss, bounds=np.log(TEMPERATURES), options={"xatol": 1e-3})
     return math.exp(found.x), float(found.fun)
+
+
+def with_threshold(
+    task: Task, tallies: Tallies, precision: float | None
+) -> tuple[TaskConfig, Metrics]:
+    """A classifier's config and metrics, once it has the threshold for `precision`."""
+    if precision:
+        threshold = find_threshold(tallies[:, 2], tallies[:, 0] == tallies[:, 1], precision)
+        task = replace(task, config=task.config.but(threshold=threshold))
+    return task.config, task.metrics(tallies)
 
 
 def find_threshold(

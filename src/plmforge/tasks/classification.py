@@ -1,123 +1,133 @@
-"""One label for each text: its loss, its score and its predictions."""
+"""One label for each text."""
 
-import re
+import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional
 
-from plmforge.nn.kernels import sent
-from plmforge.nn.layout import Ints
-from plmforge.nn.network import Network
 from plmforge.support.errors import InputError, listing
-from plmforge.tasks.batches import by_length, make_batch
-from plmforge.tasks.calibration import fit_temperature
-from plmforge.tasks.metrics import score
-from plmforge.tasks.objective import Score, Term
+from plmforge.tasks.task import (
+    Encoded,
+    Floats,
+    Metrics,
+    Prediction,
+    Scores,
+    Tallies,
+    Targets,
+    Task,
+    ranked_labels,
+    softmax,
+)
 from plmforge.text.examples import Examples
-from plmforge.text.windows import Windows
+from plmforge.text.windows import Ints
 
 MAX_CLASSES = 20_000
+METRICS = {
+    "accuracy": ("accuracy_score", {}),
+    "macro_f1": ("f1_score", {"average": "macro"}),
+    "weighted_f1": ("f1_score", {"average": "weighted"}),
+    "balanced_accuracy": ("balanced_accuracy_score", {}),
+    "mcc": ("matthews_corrcoef", {}),
+}
+CALIBRATION_BINS = 10
 
 
 @dataclass(frozen=True)
-class Classification:
-    network: Network
-    texts: Windows
-    classes: Ints
-    """Each text's class."""
-    counts: Ints
-    """Training rows in each class."""
-    metric: str = "accuracy"
-    label_smoothing: float = 0.0
-    balanced: bool = False
-    pass_tokens: int = 2048
+class Classification(Task):
+    """A truth is the number of a class."""
 
-    @property
-    def sizes(self) -> Ints:
-        return self.texts.sizes
+    weights: Floats | None = None
+    """Of each class in the loss. One with none has no rows to defend it, and is left out."""
+    smoothing: float = 0.0
 
-    @cached_property
-    def class_weights(self) -> NDArray[np.float64]:
-        """They average 1 over the training rows. Balanced, each class has the same total."""
-        if not self.balanced:
-            return np.ones(len(self.counts))
-        return np.asarray(self.counts.sum() / np.count_nonzero(self.counts) / self.counts.clip(1))
+    metrics_to_choose = tuple(METRICS)
+    blank: ClassVar[Prediction] = {"label": None, "score": None}
+    nothing = 0
+    ranks_answers = True
 
-    def terms(self, rows: Ints) -> Mapping[str, Term]:
-        return {"classification": Term(count=len(rows))}
+    def targets(self, encoded: Encoded, truths: Sequence[Any]) -> Targets:
+        weights = np.ones(self.config.outputs) if self.weights is None else self.weights
+        present, classes = weights > 0, np.asarray(truths)
+        wanted = np.tile(present * np.float32(self.smoothing / present.sum()), (len(classes), 1))
+        wanted[np.arange(len(classes)), classes] += 1 - self.smoothing
+        wanted *= weights[classes, None]
+        return Targets("softmax", wanted, allowed=None if present.all() else present)
 
-    def loss_sums(self, rows: Ints) -> Mapping[str, Tensor]:
-        logits, classes = (
-            self.network(make_batch(self.texts, rows, self.pass_tokens)),
-            self.classes[rows],
-        )
-        # A class kept from an earlier model has no rows to defend it, so it is left out.
-        present = np.flatnonzero(self.counts)
-        losses = functional.cross_entropy(
-            logits.index_select(1, sent(present, logits)),
-            sent(np.searchsorted(present, classes), logits),
-            label_smoothing=self.label_smoothing,
-            reduction="none",
-        )
-        return {"classification": losses @ sent(self.class_weights[classes], losses)}
+    def predictions(self, outputs: Scores, encoded: Encoded, top_k: int | None) -> list[Prediction]:
+        return self.decide(outputs, top_k)
 
-    @torch.no_grad()
-    def features(self, rows: Ints) -> Tensor:
-        """What the output layer reads, `[rows, width]`."""
-        network = self.network
-        vectors = next(network.parameters()).new_empty(len(rows), network.config.encoder.width)
-        for places, batch in by_length(self.texts, rows, self.pass_tokens):
-            vectors[places] = network.pool(batch)
-        return network.head.features(vectors)
+    def decide(self, outputs: Scores, top_k: int | None) -> list[Prediction]:
+        scores, labels, least = softmax(outputs), self.config.labels, self.config.threshold or 0
+        found = [
+            {"label": labels[index] if chance >= least else None, "score": chance}
+            for index, chance in zip(scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True)
+        ]
+        for prediction, row in zip(found, scores if top_k else (), strict=False):
+            prediction["top_k"] = ranked_labels(labels, row, top_k or 1)
+        return found
 
-    def score(self, logits: Tensor, rows: Ints) -> Score:
-        """The loss is taken after calibration, so that mere confidence does not count."""
-        true = self.classes[rows]
-        predicted = logits.argmax(1).cpu().numpy()
-        # Two checkpoints share most mistakes, so they differ by about half a standard error.
-        noise = float((predicted == true).std() / len(rows) ** 0.5 / 2)
-        return Score(score(self.metric, true, predicted), fit_temperature(logits, true)[1], noise)
+    def tallies(self, outputs: Scores, encoded: Encoded, truths: Sequence[Any]) -> Tallies:
+        return np.column_stack([truths, outputs.argmax(1), softmax(outputs).max(1)])
 
-    @torch.no_grad()
-    def validate(self, rows: Ints) -> tuple[Score, Tensor]:
-        logits = self.network.head.output(self.features(rows))
-        return self.score(logits, rows), logits
+    def score(self, tallies: Tallies, metric: str) -> float:
+        true, predicted = tallies[:, :2].astype(np.int64).T
+        return class_score(metric, true, predicted)
+
+    def metrics(self, tallies: Tallies) -> Metrics:
+        """The metrics judge every row's best label. Coverage and precision judge the threshold."""
+        scores: Metrics = {name: self.score(tallies, name) for name in METRICS}
+        right, confidence = tallies[:, 0] == tallies[:, 1], tallies[:, 2]
+        # Expected calibration error (Naeini et al. 2015).
+        bins = (confidence * CALIBRATION_BINS).astype(np.int64).clip(max=CALIBRATION_BINS - 1)
+        gaps = np.bincount(bins, weights=confidence - right)
+        scores["calibration_error"] = float(np.abs(gaps).sum() / len(right))
+        if self.config.threshold is not None:
+            answered = confidence >= self.config.threshold
+            scores["coverage"] = float(answered.mean())
+            scores["precision"] = float(right[answered].mean()) if answered.any() else None
+        return scores
+
+
+def class_score(metric: str, true: Ints, predicted: Ints) -> float:
+    from sklearn import metrics
+
+    function, options = METRICS[metric]
+    # It warns of classes that only one side has, which is usual in a small split.
+    with warnings.catch_warnings(action="ignore"):
+        return float(getattr(metrics, function)(true, predicted, **options))
+
+
+def class_weights(counts: Ints, *, balanced: bool) -> Floats:
+    """They average 1 over the training rows. Balanced, each class has the same total."""
+    each = counts.sum() / np.count_nonzero(counts) / counts.clip(1) if balanced else 1.0
+    return np.asarray((counts > 0) * each)
+
+
+def is_skewed(counts: Ints) -> bool:
+    """Whether a few classes hold most rows. For two classes, that is past 75 to 25."""
+    shares = counts[counts > 0] / counts.sum()
+    effective_classes = 1 / (shares**2).sum()
+    return bool(effective_classes < 0.8 * len(shares))
 
 
 def check_classes(examples: Examples, classes: Sequence[str], *, task_given: bool) -> None:
     """Refuse labels that would train without complaint and give a meaningless model."""
     column = f"{examples.name}: column {examples.columns.label!r}"
-    if len(classes) < 2:
-        raise InputError(f"{column} has one class, {listing(classes)}. Add rows of another.")
+    if len(classes) < 1 + (examples.kind == "classification"):
+        found = f"one class, {listing(classes)}" if classes else "no labels"
+        raise InputError(f"{column} has {found}. Add rows of another.")
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"{column} has {len(classes):,} classes, over the limit of {MAX_CLASSES:,}. "
             "Check --label-column."
         )
-    if not task_given and (kind := _other_kind(Counter(examples.labels))):
+    counts = Counter(examples.labels if examples.kind == "classification" else ())
+    if not task_given and len(counts) > max(10, counts.total() / 2):
         raise InputError(
-            f"{column} seems to hold {kind}. plmforge trains one label for each text. Check "
-            "--label-column, or add --task classification to take each value as a class."
+            f"{column} has a different value in most rows, such as {listing(list(counts)[:3])}. "
+            "Check --label-column, or say what it is with --task, such as classification or "
+            "regression."
         )
-
-
-def _other_kind(counts: Counter[str]) -> str | None:
-    numbers = [label for label in counts if re.fullmatch(r"-?\d+([.,]\d+)?", label)]
-    fractions = [label for label in numbers if not label.isdigit()]
-    if len(numbers) == len(counts) > 20 and len(fractions) > len(counts) / 2:
-        return f"measurements, such as {listing(fractions[:3])}"
-    if len(counts) > max(10, counts.total() / 2):
-        return f"a different value in most rows, such as {listing(list(counts)[:3])}"
-    parts = {label: re.split(r"\s*[,;|]\s*", label.strip("[]")) for label in counts}
-    alone = {names[0] for names in parts.values() if len(names) == 1}
-    joined = [label for label, names in parts.items() if len(names) > 1 and alone >= set(names)]
-    if sum(counts[label] for label in joined) > 0.02 * counts.total():
-        return f"several labels in a row, such as {listing(joined[:1])}"
-    return None

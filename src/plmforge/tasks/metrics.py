@@ -1,60 +1,76 @@
-"""Scores for classification. Each runs from 0 to 1, except MCC, and higher is better."""
-
-import warnings
+"""The metrics that several tasks share."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plmforge.nn.layout import Ints
-from plmforge.support.errors import unknown
-from plmforge.text.columns import name_key
+from plmforge.tasks.task import Floats, Metrics
+from plmforge.text.windows import Ints
 
-METRICS = {
-    "accuracy": ("accuracy_score", {}),
-    "macro_f1": ("f1_score", {"average": "macro"}),
-    "weighted_f1": ("f1_score", {"average": "weighted"}),
-    "balanced_accuracy": ("balanced_accuracy_score", {}),
-    "mcc": ("matthews_corrcoef", {}),
-}
-OTHER_SPELLINGS = {"acc": "accuracy", "f1_macro": "macro_f1", "f1_weighted": "weighted_f1"}
-CALIBRATION_BINS = 10
+RANKING = "ndcg@10", "mrr@10", "recall@10"
+CUTOFF = 10
 
 
-def metric_name(spelling: str) -> str:
-    name = OTHER_SPELLINGS.get(name_key(spelling), name_key(spelling))
-    if name not in METRICS:
-        raise unknown("metric", spelling, METRICS)
-    return name
+def precision_and_recall(right: Floats, given: Floats, true: Floats) -> dict[str, Floats]:
+    return {
+        "f1": 2 * right / np.maximum(given + true, 1),
+        "precision": right / np.maximum(given, 1),
+        "recall": right / np.maximum(true, 1),
+    }
 
 
-def score(metric: str, true: Ints, predicted: Ints) -> float:
-    from sklearn import metrics
-
-    function, options = METRICS[metric]
-    # It warns of classes that only one side has, which is usual in a small split.
-    with warnings.catch_warnings(action="ignore"):
-        return float(getattr(metrics, function)(true, predicted, **options))
+def set_metrics(counts: NDArray[np.number]) -> Metrics:
+    """From each label's right, given and true items, `[3, labels]`."""
+    overall = {name: float(value) for name, value in precision_and_recall(*counts.sum(1)).items()}
+    each = precision_and_recall(*counts)["f1"][counts[1:].any(0)]
+    return {**overall, "macro_f1": float(each.mean()) if len(each) else 0.0}
 
 
-def all_scores(
-    true: Ints, predicted: Ints, confidence: NDArray[np.floating], threshold: float | None
-) -> dict[str, float | None]:
-    """The metrics judge every row's best label. Coverage and precision judge the threshold."""
-    scores: dict[str, float | None] = {name: score(name, true, predicted) for name in METRICS}
-    right = true == predicted
-    # Expected calibration error (Naeini et al. 2015).
-    bins = (confidence * CALIBRATION_BINS).astype(np.int64).clip(max=CALIBRATION_BINS - 1)
-    gaps = np.bincount(bins, weights=confidence - right)
-    scores["calibration_error"] = float(np.abs(gaps).sum() / len(true))
-    if threshold is not None:
-        answered = confidence >= threshold
-        scores["coverage"] = float(answered.mean())
-        scores["precision"] = float(right[answered].mean()) if answered.any() else None
-    return scores
+def set_table(names: list[str], counts: NDArray[np.number]) -> dict[str, dict[str, float]]:
+    columns = precision_and_recall(*counts)
+    return {
+        name: {key: float(column[index]) for key, column in columns.items()}
+        | {"count": int(counts[2, index])}
+        for index, name in enumerate(names)
+        if counts[1:, index].any()
+    }
 
 
-def is_skewed(counts: Ints) -> bool:
-    """Whether a few classes hold most rows. For two classes, that is past 75 to 25."""
-    shares = counts[counts > 0] / counts.sum()
-    effective_classes = 1 / (shares**2).sum()
-    return bool(effective_classes < 0.8 * len(shares))
+def correlations(ours: Floats, true: Floats) -> Metrics:
+    """Against a constant, both are 0."""
+    from scipy.stats import rankdata
+
+    def pearson(x: Floats, y: Floats) -> float:
+        return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) and np.ptp(y) else 0.0
+
+    return {"spearman": pearson(rankdata(ours), rankdata(true)), "pearson": pearson(ours, true)}
+
+
+def ranks_within(queries: Ints, scores: Floats, gains: Floats) -> Ints:
+    """From 0. In a tie the less relevant comes first, so that a constant earns nothing."""
+    order, ranks = np.lexsort((gains, -scores, queries)), np.empty(len(queries), np.int64)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(queries[order], queries[order])
+    return ranks
+
+
+def ranking_metrics(queries: Ints, ranks: Ints, gains: Floats) -> Metrics:
+    """Means over the queries that have a relevant document. Gains are linear, as in trec_eval."""
+    if not (relevant := gains > 0).any():
+        return dict.fromkeys(RANKING)
+    queries = np.unique(queries[relevant], return_inverse=True)[1]
+    ranks, gains = ranks[relevant], gains[relevant]
+
+    def discounted(places: Ints) -> Floats:
+        return np.bincount(queries, gains * (places < CUTOFF) / np.log2(places + 2))
+
+    reciprocal = np.zeros(queries.max() + 1)
+    np.maximum.at(reciprocal, queries, (ranks < CUTOFF) / (ranks + 1))
+    ndcg = discounted(ranks) / discounted(ranks_within(queries, gains, gains))
+    recall = np.bincount(queries, ranks < CUTOFF) / np.bincount(queries)
+    return {n: float(v.mean()) for n, v in zip(RANKING, (ndcg, reciprocal, recall), strict=True)}
+
+
+def best_cut(scores: Floats, worth: Floats) -> float:
+    """The threshold from which to accept. `worth[n]` is that of taking the `n` best `scores`."""
+    edges = np.r_[scores[0] + 1, scores, scores[-1] - 1]
+    taken = int(np.where(edges[:-1] > edges[1:], worth, -np.inf).argmax())
+    return float(edges[taken : taken + 2].mean())

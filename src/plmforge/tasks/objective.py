@@ -15,6 +15,8 @@ class Term:
 
     count: float
     weight: float = 1.0
+    joint: bool = False
+    """Whether it needs all of a step's rows at once."""
 
 
 class Objective(Protocol):

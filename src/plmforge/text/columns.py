@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -29,6 +29,8 @@ PAIR_NAMES = (
     ("question", "sentence"),
 )
 USUAL_NAMES = TEXT_NAMES | LABEL_NAMES | {name for pair in PAIR_NAMES for name in pair}
+USUAL_NAMES |= {"context", "answer", "answers", "choices", "anchor", "passage", "entities"}
+NUMBER = re.compile(r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?")
 
 
 def name_key(name: str) -> str:
@@ -46,6 +48,10 @@ class Columns(Value):
     label: str | None = None
     group: str | None = None
     time: str | None = None
+    more: tuple[str, ...] = ()
+    """Further texts, or lists of them: a question's choices, or a query's negatives."""
+    flags: tuple[str, ...] = ()
+    """In place of `label`, a column of ones and zeros for each label."""
 
     @classmethod
     def asked(cls, text: str | Sequence[str] | None, pair: str | None, **rest: Any) -> "Columns":
@@ -53,7 +59,8 @@ class Columns(Value):
         return cls.parse({"text": texts, "pair": pair, **rest}, "Column names")
 
     def names(self) -> list[str]:
-        return [name for name in (*self.text, self.pair, self.label, self.group, self.time) if name]
+        single = self.pair, self.label, self.group, self.time
+        return [name for name in (*self.text, *single, *self.more, *self.flags) if name]
 
 
 @dataclass
@@ -87,9 +94,12 @@ class ColumnFinder:
             lost = [name for name in trained.text if not self._lookup(name)]
             raise InputError(f"{self.source} lacks {listing(lost)}. Use --text-column.")
         taken = {*text, pair, label, group, time}
-        text = text or (self._choose("text", TEXT_NAMES, self._is_prose, taken),)
+        text = text or (self._choose("text", TEXT_NAMES, self.is_prose, taken),)
         if labelled and not label:
-            label = self._choose("label", LABEL_NAMES, self._is_categorical, taken | {*text})
+            taken |= {*text}
+            classes = any(self.is_categorical(c) for c in self.present if c not in taken)
+            suits = self.is_categorical if classes else self.is_measured
+            label = self._choose("label", LABEL_NAMES, suits, taken)
         if not asked.label and label == "label" and {"input_label", "score"} <= {*self.present}:
             raise InputError(
                 f"{self.source} looks like predict's output, whose 'label' is the model's own. "
@@ -99,8 +109,19 @@ class ColumnFinder:
             raise InputError(f"{label!r} cannot be both the text and the label.")
         return Columns(text=text, pair=pair, label=label, group=group, time=time)
 
+    def first_of(self, names: Iterable[str], taken: Container[str | None] = ()) -> str | None:
+        return next((c for c in map(self._lookup, names) if c and c not in taken), None)
+
+    def cells(self, column: str) -> list[Any]:
+        """A sample of those that are filled."""
+        return [row[column] for row in self._sample if row.get(column) not in (None, "")]
+
+    def is_measured(self, column: str) -> bool:
+        values, is_id = self._values(column), name_key(column).split("_")[-1] in ("id", "index")
+        return bool(values) and not is_id and all(map(NUMBER.fullmatch, values))
+
     def unused_prose(self, chosen: Columns) -> list[str]:
-        return [c for c in self.present if c not in chosen.names() and self._is_prose(c)]
+        return [c for c in self.present if c not in chosen.names() and self.is_prose(c)]
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
@@ -152,17 +173,17 @@ class ColumnFinder:
         return self.take_sample()
 
     def _values(self, column: str) -> list[str]:
-        return [str(row[column]) for row in self._sample if row.get(column) not in (None, "")]
+        return [str(cell) for cell in self.cells(column)]
 
-    def _is_prose(self, column: str) -> bool:
+    def is_prose(self, column: str) -> bool:
         values = self._values(column)
-        if not values or (len(values) >= 20 and self._is_categorical(column, most=0.05)):
+        if not values or (len(values) >= 20 and self.is_categorical(column, most=0.05)):
             return False
         # Scripts without spaces have about two letters to a word.
         words = (len(re.findall(r"[\u0e00-\u9fff]{1,2}|[^\W\d_]{2,}\S*", v[:500])) for v in values)
         return fmean(words) >= 2.5
 
-    def _is_categorical(self, column: str, most: float = 0.5) -> bool:
+    def is_categorical(self, column: str, most: float = 0.5) -> bool:
         values = self._values(column)
         return 2 <= len(set(values)) <= most * len(values)
 

@@ -1,84 +1,81 @@
-"""From a table's rows to texts and labels."""
+"""From a table's rows to a task's texts and right answers."""
 
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from plmforge.support.console import note, warn
 from plmforge.support.errors import InputError, listing
+from plmforge.text.cells import cell_text, exact_text
 from plmforge.text.columns import ColumnFinder, Columns
 from plmforge.text.readers.source import MAX_FIELD_CHARACTERS, Row
 from plmforge.text.tables import Data, Table, is_path, open_table
-from plmforge.text.windows import Text
+from plmforge.text.task_columns import WORD_LISTS, Kind, find_columns, infer_kind
+from plmforge.text.truths import FALSE, READERS, TRUE, as_structure
+from plmforge.text.windows import Ints, Text
 
-SPREADSHEET_ERROR = re.compile(r"#(N/A|(REF|VALUE|NUM|NULL|DIV/0)!|NAME\?)")
 TOTALS = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
-INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+PLAIN: Kind = "classification"
+# Their answers are places in the text, so it is read as it stands.
+COUNTED = "ner", "qa"
+PAIRED = "qa", "choice", "embedding", "rerank"
+FEWEST_ARTICLES = 10
 
 
-def cell_text(cell: Any) -> str:
-    """A cell as the string that a CSV of the same table would hold."""
-    if isinstance(cell, str):
-        if not cell.isascii():
-            # JSON can spell half a surrogate pair, which no tokenizer accepts. Decomposed accents
-            # and no-break spaces look the same as the usual ones, and must read the same.
-            whole = cell.encode(errors="replace").decode()
-            cell = unicodedata.normalize("NFC", whole).replace("\xa0", " ")
-        return str(cell.strip())
-    if isinstance(cell, bytes):
-        return cell_text(cell.decode())
-    if isinstance(cell, list | tuple | dict | set | np.ndarray):
-        raise ValueError(f"{cell!r:.40} is a collection, where one value belongs")
-    if cell is None or cell != cell:
-        return ""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    return str(cell).lower() if isinstance(cell, bool) else str(cell)
+def row_text(row: Row, columns: Columns, kind: Kind = PLAIN) -> Text:
+    read = exact_text if kind in COUNTED else cell_text
+    cells = (as_structure(row.get(n)) if n in WORD_LISTS else row.get(n) for n in columns.text)
+    first = "\n".join(filter(None, map(read, cells)))
+    if not columns.more:
+        return (first, read(row.get(columns.pair))) if columns.pair else (first,)
+    lists = (as_structure(row.get(name)) for name in columns.more)
+    lists = (cell.get("text") if isinstance(cell, dict) else cell for cell in lists)
+    more = [read(item) for cell in lists for item in (cell if isinstance(cell, list) else [cell])]
+    while more and not more[-1]:
+        more.pop()
+    return first, read(row.get(columns.pair or "")), *more
 
 
-def row_text(row: Row, columns: Columns) -> Text:
-    first = "\n".join(filter(None, (cell_text(row.get(name)) for name in columns.text)))
-    return (first, cell_text(row.get(columns.pair))) if columns.pair else (first,)
-
-
-def open_texts(
-    data: Data, asked: Columns, trained: Columns | None, *, labelled: bool = False
-) -> tuple[Table, Columns]:
+def _open(
+    data: Data, asked: Columns, trained: Columns | None
+) -> tuple[Table, ColumnFinder, Columns]:
     if isinstance(data, list | tuple) and any(
-        isinstance(item, list | tuple) and len(item) == 2 for item in data
+        isinstance(item, list | tuple) and len(item) == 2 and not isinstance(item[1], dict)
+        for item in data
     ):
         asked = asked.but(text=("text",), pair="text_pair")  # Never ignore a pair's second text.
     table = open_table(data, [*asked.names(), *(trained.names() if trained else ())])
-    finder = ColumnFinder(table.name, table.columns, table.sample)
-    columns = finder.find(asked, trained, labelled=labelled)
-    if labelled and not (asked.text or trained) and (unused := finder.unused_prose(columns)):
-        note(f"{table.name}: not read: {listing(unused)}. See --text-column and --pair-column.")
-    return table, columns
+    return table, ColumnFinder(table.name, table.columns, table.sample), asked
 
 
-def texts_of(table: Table, columns: Columns) -> Iterator[tuple[tuple[int, Row], Text]]:
+def open_texts(
+    data: Data, asked: Columns, trained: Columns | None, kind: Kind = PLAIN
+) -> tuple[Table, Columns]:
+    table, finder, asked = _open(data, asked, trained)
+    return table, find_columns(kind, finder, asked, trained, labelled=False)
+
+
+def texts_of(
+    table: Table, columns: Columns, kind: Kind = PLAIN
+) -> Iterator[tuple[tuple[int, Row], Text]]:
     for number, row in table:
         try:
-            yield (number, row), row_text(row, columns)
+            yield (number, row), row_text(row, columns, kind)
         except ValueError as error:
             raise InputError(f"{table.place(number)}: {error}.") from None
 
 
-def given_texts(data: Data, trained: Columns | None) -> list[Text]:
+def given_texts(data: Data, trained: Columns | None, kind: Kind = PLAIN) -> list[Text]:
     """The texts of rows in memory. Here a string is a text, never a path."""
     data = [data] if isinstance(data, str) else list(data) if isinstance(data, Iterator) else data
     if hasattr(data, "__len__") and not len(data):
         return []
-    plain = isinstance(data, list) and not (trained and trained.pair)
+    single = kind not in PAIRED and not (trained and trained.pair)
+    plain, read = isinstance(data, list) and single, exact_text if kind in COUNTED else cell_text
     if plain and all(type(item) is str and len(item) <= MAX_FIELD_CHARACTERS for item in data):
-        return [(cell_text(item),) for item in data]  # There are no columns to find.
-    return [text for _, text in texts_of(*open_texts(data, Columns(), trained))]
+        return [(read(item),) for item in data]  # There are no columns to find.
+    return [text for _, text in texts_of(*open_texts(data, Columns(), trained, kind), kind)]
 
 
 @dataclass
@@ -86,86 +83,117 @@ class Examples:
     name: str
     columns: Columns
     texts: list[Text] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
+    labels: list[Any] = field(default_factory=list)
+    """Each row's right answer, in the form of its task."""
     groups: list[str] = field(default_factory=list)
     times: list[str] = field(default_factory=list)
+    kind: Kind = PLAIN
+    documents: list[str] = field(default_factory=list)
+    """The collection in which the rows' queries search, if they come with one."""
+
+    def _with_rows(self, change: Callable[[str], list[Any]]) -> "Examples":
+        rows: dict[str, Any] = {
+            name: change(name) for name in ("texts", "labels", "groups", "times")
+        }
+        return replace(self, **rows)
+
+    def __add__(self, other: "Examples") -> "Examples":
+        return self._with_rows(lambda name: getattr(self, name) + getattr(other, name))
+
+    def select(self, rows: Ints) -> "Examples":
+        return self._with_rows(lambda name: [getattr(self, name)[row] for row in rows])
 
 
-def read_examples(data: Data, asked: Columns, trained: Columns | None = None) -> Examples:
-    """Read one table, or a list of paths. Rows that lack a text or a label are reported."""
+def read_examples(
+    data: Data, asked: Columns, trained: Columns | None = None, kind: Kind | None = PLAIN
+) -> Examples:
+    """Read one table, or a list of paths. Without a `kind`, the first table shows it."""
     several = isinstance(data, list | tuple) and data and all(map(is_path, data))
     examples = None
     for source in data if several else [data]:
         earlier = examples.columns if examples else trained
-        table, columns = open_texts(source, asked, earlier, labelled=True)
-        examples = examples or Examples(table.name, columns)
+        table, finder, wanted = _open(source, asked, earlier)
+        kind = kind or ("embedding" if table.documents else infer_kind(finder, wanted))
+        columns = find_columns(kind, finder, wanted, earlier, labelled=True)
+        evident = asked.text or earlier or kind not in (PLAIN, "multilabel", "regression")
+        if not evident and (unused := finder.unused_prose(columns)):
+            note(f"{table.name}: not read: {listing(unused)}. See --text-column and --pair-column.")
+        examples = examples or Examples(table.name, columns, kind=kind)
+        if kind == "embedding" and bool(columns.label) != bool(examples.columns.label):
+            raise InputError(f"Only one of {examples.name} and {table.name} has scores.")
         _add_rows(examples, table, columns)
     assert examples
     return examples
 
 
+def _label_cell(row: Row, columns: Columns, kind: Kind) -> Any:
+    if columns.flags:
+        marks = {name: cell_text(row.get(name)).lower() for name in columns.flags}
+        if odd := [name for name, mark in marks.items() if mark not in TRUE | FALSE]:
+            raise ValueError(f"{odd[0]!r} is {marks[odd[0]]!r:.40}, where 1 or 0 belongs")
+        return [name for name, mark in marks.items() if mark in TRUE]
+    cell = row.get(columns.label) if columns.label else 1  # A pair without a score is a match.
+    if kind == "ner":
+        return cell, row.get(columns.text[0])
+    return (cell, row.get("answer_start")) if kind == "qa" else cell
+
+
 def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
-    skipped: dict[str, list[int]] = {"text": [], "label": []}
-    before = len(examples.texts)
-    shared: dict[str, str] = {}  # One copy of each label, however many rows there are.
-    for index, ((number, row), text) in enumerate(texts_of(table, columns), start=1):
-        try:
-            label, group, time = (
-                cell_text(row.get(name)) if name else ""
-                for name in (columns.label, columns.group, columns.time)
-            )
-        except ValueError as error:
-            raise InputError(f"{table.place(number)}: {error}.") from None
-        label = "" if SPREADSHEET_ERROR.fullmatch(label) else label
-        if index == table.count and TOTALS.fullmatch(text[0]):
-            note(f"{table.place(number)}: skipped a closing row of totals.")
-            continue
-        if not (any(text) and label):
-            skipped["label" if any(text) else "text"].append(number)
-            continue
-        if columns.time and not time:
-            raise InputError(f"{table.place(number)}: {columns.time!r} is empty. Fill it in.")
-        examples.texts.append(text)
-        examples.labels.append(shared.setdefault(label, label))
-        examples.groups.append(group)
-        examples.times.append(time)
+    kind, skipped = examples.kind, dict[str, list[int]](text=[], label=[])
+    numbers, texts, cells, groups, times = [], [], [], [], []
+    grouping = columns.group or ("title" if kind == "qa" else None)
+    has_text = all if kind in ("qa", "embedding", "rerank") else any
+    number, before = 0, len(examples.texts)
+    try:
+        for index, ((number, row), text) in enumerate(texts_of(table, columns, kind), start=1):
+            if index == table.count and TOTALS.fullmatch(text[0]):
+                note(f"{table.place(number)}: skipped a closing row of totals.")
+            elif not has_text(map(str.strip, text[:2])):
+                skipped["text"].append(number)
+            else:
+                numbers.append(number)
+                texts.append(text)
+                cells.append(_label_cell(row, columns, kind))
+                groups.append(cell_text(row.get(grouping or "")))
+                times.append(cell_text(row.get(columns.time or "")))
+        if not columns.group and len(set(groups)) < FEWEST_ARTICLES:
+            groups = [_shared_part(text, kind) for text in texts]
+        truths = READERS[kind](cells, texts)
+        for number, text, group, time in zip(numbers, texts, groups, times, strict=True):
+            if (truth := next(truths)) is None:
+                skipped["label"].append(number)
+                continue
+            if columns.time and not time:
+                raise ValueError(f"{columns.time!r} is empty. Fill it in")
+            examples.texts.append(text)
+            examples.labels.append(truth)
+            examples.groups.append(group)
+            examples.times.append(time)
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{table.place(number)}: {error}.") from None
+    examples.documents += filter(None, map(cell_text, table.documents))
     if len(examples.texts) == before:
         raise InputError(
             f"{table.name} has no row with both a text and a label. Check the columns; in a "
             "spreadsheet, a formula counts only if its value was saved."
         )
-    for role, numbers in skipped.items():
-        if numbers:
+    for role, places in skipped.items():
+        if places:
             warn(
-                f"{table.name}: skipped {len(numbers):,} of {table.count:,} rows for an empty "
-                f"{role}, first at {table.unit} {numbers[0]}."
+                f"{table.name}: skipped {len(places):,} of {table.count:,} rows for an empty "
+                f"{role}, first at {table.unit} {places[0]}."
             )
 
 
-def label_key(label: str) -> str:
-    """One spelling for `Spam`, `spam ` and `spam.`, and for `1` and `1.0`."""
-    folded = " ".join(unicodedata.normalize("NFKC", INVISIBLE.sub("", label)).casefold().split())
-    return re.sub(r"^(-?\d+)[.,]0$|(?<=\w)\.$", r"\1", folded)
+def _shared_part(text: Text, kind: Kind) -> str:
+    """Rows about one context, or for one query, stay on one side of a split."""
+    return text[kind == "qa"] if kind in PAIRED else ""
 
 
-def find_classes(labels: Iterable[str], known: Sequence[str] = ()) -> list[str]:
-    """The known classes, then the new ones in order, each under its commonest spelling."""
-    spellings = {label_key(name): [name] for name in known}
-    counts = Counter(labels)
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        forms = spellings.setdefault(label_key(label), [])
-        if label not in forms:
-            forms.append(label)
-    merged = [forms for forms in spellings.values() if len(forms) > 1]
-    for forms in merged[:3]:
-        note(f"Labels {listing(forms)} are one class, {listing(forms[:1])}.")
-    if len(merged) > 3:
-        note(f"{len(merged) - 3} more classes have several spellings.")
-    return [*known, *sorted({forms[0] for forms in spellings.values()} - set(known))]
-
-
-def class_ids(labels: Sequence[str], classes: Sequence[str]) -> NDArray[np.int64]:
-    """Each label's place among the classes, or -1."""
-    by_key = {label_key(name): index for index, name in enumerate(classes)}
-    ids = {label: by_key.get(label_key(label), -1) for label in set(labels)}
-    return np.array([ids[label] for label in labels], dtype=np.int64)
+def label_names(examples: Examples) -> list[str]:
+    """Each use of a class, a label or a type of entity."""
+    if examples.kind == PLAIN:
+        return examples.labels
+    return [item[2] if examples.kind == "ner" else item for own in examples.labels for item in own]

@@ -5,8 +5,9 @@ from numpy.typing import NDArray
 
 from plmforge.support.console import warn
 from plmforge.support.errors import InputError
+from plmforge.text.cells import label_key
 from plmforge.text.duplicates import Ints, components, equal_links, near_links, plain_form
-from plmforge.text.examples import Examples, label_key
+from plmforge.text.examples import Examples
 from plmforge.text.times import time_order
 
 MAX_DEV_ROWS = 5000
@@ -23,7 +24,7 @@ def find_groups(examples: Examples, classes: Ints) -> Ints:
     """Rows that must stay on one side of a split share a number."""
     count = len(examples.texts)
     links = [equal_links(map(plain_form, examples.texts))]
-    if examples.columns.group:
+    if any(examples.groups):
         links.append(equal_links(map(label_key, examples.groups)))
     exact = components(count, links)
     near = components(count, [*links, *near_links(examples.texts)])

@@ -10,7 +10,7 @@ from typing import Any
 from plmforge.support.console import note
 from plmforge.support.errors import InputError, reading
 from plmforge.text.columns import USUAL_NAMES, name_key
-from plmforge.text.readers import delimited, json_rows, plain
+from plmforge.text.readers import conll, delimited, json_rows, nested, plain
 from plmforge.text.readers.source import MAX_COLUMNS, MAX_FIELD_CHARACTERS, Records, Row, Source
 
 Data = Any
@@ -25,6 +25,8 @@ class Table:
     def __init__(self, name: str, records: Records, unit: str = "row") -> None:
         self.name, self.unit, self._records = name, unit, records
         self.count = 0
+        self.documents: list[str] = []
+        """All that can be found, if the rows are judgements on a collection."""
         self._spellings: dict[str, str] = {}
         first_spelling: dict[str, str] = {}
         with reading(name):
@@ -74,10 +76,34 @@ def open_table(data: Data, names: Iterable[str] = ()) -> Table:
     path = Path(data).expanduser()
     if not str(data) or (str(data) != "-" and not path.exists()):
         raise InputError(f"{str(data)[:200]!r} does not exist. Give the path of a file or folder.")
+    if files := nested.collection_files(path):
+        return _open_collection(*files)
     if path.is_dir():
         return Table(str(path), partial(plain.read_folder, path), "file")
     with reading(path):
         return _open_file(Source(path), known)
+
+
+def _open_collection(corpus: Path, queries: Path, qrels: Path) -> Table:
+    def by_id(path: Path) -> dict[str, str]:
+        with reading(path):
+            return nested.texts_by_id(open_table(path))
+
+    with reading(qrels):
+        judgements = _open_file(Source(qrels), {"query_id", "score", "relevance"})
+    documents = by_id(corpus)
+    rows = partial(nested.judged_rows, judgements, by_id(queries), documents, str(qrels))
+    table = Table(str(qrels), rows, "line")
+    table.documents = list(documents.values())
+    return table
+
+
+def _unnested(table: Table) -> Table:
+    if "paragraphs" in table.columns and "text" not in table.columns:
+        return Table(table.name, partial(nested.squad_rows, table), "question")
+    if {"data", "annotations"} <= set(table.columns):
+        return Table(table.name, partial(nested.label_studio_rows, table), "task")
+    return table
 
 
 def _open_file(source: Source, known: Set[str]) -> Table:
@@ -97,7 +123,9 @@ def _open_file(source: Source, known: Set[str]) -> Table:
     if not source.encoding.lower().startswith(("utf", "ascii")):
         note(f"{source.name}: read as {source.encoding}. If that is wrong, save it as UTF-8.")
     if source.suffix in (".json", ".jsonl", ".ndjson") or opening.startswith(('{"', '[{"', '["')):
-        return Table(source.name, partial(json_rows.read_json, source), "line")
+        return _unnested(Table(source.name, partial(json_rows.read_json, source), "line"))
+    if opening and conll.is_conll(source):
+        return Table(source.name, partial(conll.read_conll, source), "line")
     if opening:
         dialect = delimited.sniff(source, known)
         named = source.suffix in (".csv", ".tsv", ".tab")
@@ -139,6 +167,8 @@ def as_row(item: Any, number: int) -> Row:
     """A dict, a text or a pair of texts, as a row."""
     if isinstance(item, Mapping):
         return {str(column): cell for column, cell in item.items()}
+    if annotated := json_rows.annotated_row(item):
+        return annotated
     if isinstance(item, list | tuple) and len(item) in (1, 2):
         return dict(zip(("text", "text_pair"), item, strict=False))
     if item is None or isinstance(item, str | float):

@@ -11,6 +11,8 @@ from tokenizers import processors
 
 UNKNOWN_TOKENS = ("[UNK]", "<unk>")
 
+Offsets = list[tuple[int, int]]
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -35,6 +37,12 @@ class Tokenizer(Protocol):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Token ids, uncut and without special tokens."""
+
+    def locate(self, texts: Sequence[str]) -> tuple[list[list[int]], list[Offsets]]:
+        """The same ids, and the characters that each stands for."""
+
+    def framed(self, before: Sequence[int], after: Sequence[int]) -> "Tokenizer":
+        """A copy that puts these tokens around each input, inside its special tokens."""
 
     def template(self, sides: int) -> list[Piece]:
         """Where special tokens go around one text, or two."""
@@ -78,6 +86,33 @@ class SubwordTokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
+
+    def locate(self, texts: Sequence[str]) -> tuple[list[list[int]], list[Offsets]]:
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        return [each.ids for each in encodings], [each.offsets for each in encodings]
+
+    def framed(self, before: Sequence[int], after: Sequence[int]) -> "SubwordTokenizer":
+        backend, names = tokenizers.Tokenizer.from_str(self.to_json()), {}
+        unnamed = [token for token in (*before, *after) if token >= self.size]
+        backend.add_special_tokens([f"[PROMPT{token}]" for token in unnamed])
+
+        def spelt(sides: int) -> list[str]:
+            pieces, letters = [*self.template(sides)], iter("AB")
+            texts = [index for index, piece in enumerate(pieces) if piece.ids is None]
+            pieces.insert(texts[-1] + 1, Piece(tuple(after), pieces[texts[-1]].segment))
+            pieces.insert(texts[0], Piece(tuple(before), 0))
+            names.update({f"#{token}": token for piece in pieces for token in piece.ids or ()})
+            return [
+                f"{name}:{piece.segment}"
+                for piece in pieces
+                for name in (
+                    [f"${next(letters)}"] if piece.ids is None else (f"#{i}" for i in piece.ids)
+                )
+            ]
+
+        single, pair = spelt(1), spelt(2)
+        backend.post_processor = processors.TemplateProcessing(single, pair, [*names.items()])
+        return SubwordTokenizer(backend)
 
     def literal(self) -> "SubwordTokenizer":
         backend = tokenizers.Tokenizer.from_str(self.to_json())

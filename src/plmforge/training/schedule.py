@@ -4,7 +4,7 @@ Neither has a state, so a resumed run needs only its step and its clock.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -58,3 +58,22 @@ class Order:
             shuffled = np.random.default_rng([self._seed, epoch]).permutation(self._rows)
             self._epoch, self._batches = epoch, np.array_split(shuffled, self.steps_per_epoch)
         return self._objective, self._batches[index]
+
+
+class Interleaved:
+    """Several tasks, with one in each step: as often as its size says, or in turns."""
+
+    def __init__(self, orders: Sequence[Order], settings: EpochSettings, *, in_turns: bool) -> None:
+        self._orders, sizes = orders, [order.steps_per_epoch for order in orders]
+        self.steps_per_epoch = sum(sizes)
+        self.steps = math.ceil(settings.epochs * self.steps_per_epoch)
+        chance, tasks = np.random.default_rng(settings.seed), np.arange(len(orders))
+        epochs = range(1 + math.ceil(settings.epochs))
+        self._turns = np.concatenate([chance.permutation(np.repeat(tasks, sizes)) for _ in epochs])
+        self._turns = np.resize(tasks, len(self._turns)) if in_turns else self._turns
+        self._earlier = np.empty_like(self._turns)
+        for task in tasks:
+            self._earlier[self._turns == task] = np.arange(np.count_nonzero(self._turns == task))
+
+    def lesson(self, step: int, done: float) -> tuple[Objective, Ints]:
+        return self._orders[int(self._turns[step])].lesson(int(self._earlier[step]), done)

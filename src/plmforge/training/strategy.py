@@ -43,6 +43,7 @@ class Accumulate:
     def passes(self, objective: Objective, rows: Ints) -> dict[str, Tensor]:
         terms, parts = objective.terms(rows), runs(objective.sizes[rows], self.pass_tokens)
         self.sum_in_fp32(len(parts) > 1)
+        parts = [slice(None)] if any(term.joint for term in terms.values()) else parts
         losses: dict[str, Tensor] = {}
         for run in parts:
             for name, part in self.one_pass(objective, rows[run], terms).items():

@@ -12,6 +12,7 @@ from plmforge.text.readers.source import BLOCK_BYTES, Row, Source
 MAX_NESTING = 100
 MAX_VALUE_CHARACTERS = 200_000_000
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+ANNOTATED = re.compile(r'\[\s*"(?:[^"\\]|\\.)*+"\s*,\s*\{\s*"entities"')
 DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 
 
@@ -23,6 +24,7 @@ def read_json(source: Source) -> Iterator[tuple[int, Row]]:
         yield from ((opening[0][0], row) for row in held)
         return
     for line, value in chain(opening, rest):
+        value = annotated_row(value) or value
         if not isinstance(value, dict | str):
             raise InputError(
                 f'{source.name}, line {line}: a row must be an object, such as {{"text": "..."}}.'
@@ -30,9 +32,21 @@ def read_json(source: Source) -> Iterator[tuple[int, Row]]:
         yield line, value if isinstance(value, dict) else {"text": value}
 
 
+def annotated_row(value: Any) -> Row | None:
+    """spaCy's `[text, {"entities": [...]}]`."""
+    match value:
+        case [str(text), {"entities": _} as rest]:
+            return {"text": text, **rest}
+    return None
+
+
 def _held_rows(value: Any) -> list[Row]:
     """The rows of a file that is one object: `{"data": [rows]}`, or one list for each column."""
     if not isinstance(value, dict):
+        return []
+    if {"classes", "annotations"} <= value.keys():
+        return [row for row in map(annotated_row, value["annotations"]) if row]
+    if isinstance(value.get("data"), dict):  # One task of Label Studio.
         return []
     if {"columns", "data"} <= value.keys():  # This and the next are layouts of pandas.
         return [
@@ -45,7 +59,11 @@ def _held_rows(value: Any) -> list[Row]:
     tables = [v for v in lists if all(isinstance(row, dict) for row in v)]
     if len(tables) == 1 and "text" not in value:
         return tables[0]
-    if not tables and all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):
+    if (
+        not tables
+        and "tokens" not in value
+        and all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns)
+    ):
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return []
 
@@ -61,7 +79,7 @@ class _Values:
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         in_array = False
         while mark := self._skip_to_value():
-            if mark == ("]" if in_array else "["):
+            if mark == ("]" if in_array else "[") and not ANNOTATED.match(self._text, self._at):
                 in_array, self.was_array = not in_array, True
                 self._advance(self._at + 1)
             else:

@@ -1,0 +1,122 @@
+"""Answers from a model that was never trained for them: named labels, and key phrases."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from plmforge.checkpoints.model import TaskConfig
+from plmforge.checkpoints.one_head import one_task_bundle
+from plmforge.inference.model import Model
+from plmforge.support.errors import InputError
+from plmforge.tasks.classification import Classification
+from plmforge.tasks.task import Prediction, Scores, first_uses
+from plmforge.text.cells import label_key
+from plmforge.text.windows import Text
+
+Answer = Callable[[list[Text]], list[Prediction]]
+
+TEMPLATE = "This text is about {}."
+COSINE_SCALE = 20.0
+MOST_PAIRS = 2048
+LONGEST_PHRASE, MOST_PHRASES, DIVERSITY = 3, 500, 0.3
+
+
+def zero_shot(
+    model: Model, labels: Sequence[str], template: str | None, top_k: int | None
+) -> Answer:
+    if len({*map(label_key, labels)} - {""}) < max(2, len(labels)):
+        raise InputError("--labels needs two or more different names, such as sport,politics.")
+    if "{}" not in (template := template or TEMPLATE):
+        raise InputError(f"--template needs {{}} where the label goes, as in {TEMPLATE!r}.")
+    prompts = [template.replace("{}", label.replace("_", " ")) for label in labels]
+    task, match = Classification(TaskConfig(labels=tuple(labels))), _matcher(model, prompts)
+    blank: Prediction = task.blank | ({"top_k": []} if top_k else {})
+
+    def answer(texts: list[Text]) -> list[Prediction]:
+        step = max(1, MOST_PAIRS // len(prompts))
+        parts = (texts[start : start + step] for start in range(0, len(texts), step))
+        logits = np.concatenate([match([" ".join(text) for text in part]) for part in parts])
+        found = zip(texts, task.decide(logits, top_k), strict=True)
+        return [prediction if any(text) else dict(blank) for text, prediction in found]
+
+    return answer
+
+
+def _matcher(model: Model, prompts: list[str]) -> Callable[[list[str]], Scores]:
+    """Scores `[texts, prompts]` by whichever means the model has."""
+    config = model.config
+    if config.sentence_encoder:
+        wanted = model.task.calibrated(model.embed(prompts))
+        return lambda texts: COSINE_SCALE * model.task.calibrated(model.embed(texts)) @ wanted.T
+    if "next_sentence" in config.network.heads:  # NSP-BERT (Sun et al. 2022).
+        follows = TaskConfig(labels=("entailment", "other"))
+        model = model.like(one_task_bundle(model.bundle, "next_sentence", follows, "first"))
+    task = model.config.task
+    # Yin et al. 2019.
+    entails = [n.lower().startswith("entail") for n in task.labels] if task else []
+    if not (task and (sum(entails) == 1 or task.kind == "rerank")):
+        raise InputError(
+            f"{model.bundle.described.name} cannot match texts with labels. Use a sentence "
+            "encoder, a reranker, an entailment model, or a BERT with its next-sentence head."
+        )
+
+    def match(texts: list[str]) -> Scores:
+        pairs = [(p, t) if task.kind == "rerank" else (t, p) for t in texts for p in prompts]
+        logits = model.answer(pairs)[0]
+        if task.kind != "rerank":
+            others = np.logaddexp.reduce(logits[:, np.logical_not(entails)], axis=1)
+            logits = logits[:, entails.index(True)] - others
+        return logits.reshape(len(texts), -1)
+
+    return match
+
+
+def keyphrases(model: Model, count: int) -> Answer:
+    """EmbedRank (Bennani-Smires et al. 2018): phrases near their text, and far from one another."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    if count < 1:
+        raise InputError(f"--keyphrases is {count}. Give 1 or more.")
+
+    def phrases(text: str) -> list[str]:
+        found: dict[str, list[str]] = {}
+        words = list(re.finditer(r"\w+(?:[-'’]\w+)*", text))
+        for index, first in enumerate(words):
+            for last in words[index : index + LONGEST_PHRASE]:
+                phrase = text[first.start() : last.end()]
+                common = (
+                    last[0].lower() in ENGLISH_STOP_WORDS or last[0].isdigit() or not last[0][1:]
+                )
+                if common or re.search(r"[^\w '’-]", phrase):
+                    break
+                found.setdefault(phrase.lower(), []).append(phrase)
+        return [uses[0] for uses in sorted(found.values(), key=len, reverse=True)[:MOST_PHRASES]]
+
+    def answer(texts: list[Text]) -> list[Prediction]:
+        groups = [[whole, *phrases(whole)] for whole in map(" ".join, texts)]
+        distinct, places = first_uses(text for group in groups for text in group)
+        vectors = np.stack([*model.embed_stream(((text,) for text in distinct), None)])
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+        parts = np.split(places, np.cumsum([*map(len, groups)])[:-1])
+        return [
+            {
+                "keyphrases": [
+                    {"text": group[i + 1], "score": s} for i, s in _diverse(vectors[own], count)
+                ]
+            }
+            for group, own in zip(groups, parts, strict=True)
+        ]
+
+    return answer
+
+
+def _diverse(vectors: np.ndarray, count: int) -> list[tuple[int, float]]:
+    """Maximal marginal relevance. The first vector is the text's."""
+    near, overlap, chosen = vectors[1:] @ vectors[0], np.zeros(len(vectors) - 1), []
+    for _ in range(min(count, len(near))):
+        best = int(((1 - DIVERSITY) * near - DIVERSITY * overlap).argmax())
+        chosen.append((best, float(near[best])))
+        overlap = np.maximum(overlap, vectors[1:] @ vectors[best + 1])
+        overlap[best] = np.inf
+    return chosen

@@ -1,0 +1,115 @@
+"""What `train` reads: the rows of one task, or of each of several."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from plmforge.recipes.fine_tuning import FineTuning
+from plmforge.support.console import note
+from plmforge.support.errors import InputError, listing, unknown
+from plmforge.support.overrides import split_off
+from plmforge.text.columns import Columns
+from plmforge.text.examples import Examples, read_examples
+from plmforge.text.tables import Data, is_path
+from plmforge.text.task_columns import kind_name
+
+OWN_OPTIONS = (
+    "task",
+    "dev",
+    "metric",
+    "text_column",
+    "pair_column",
+    "label_column",
+    "group_column",
+)
+ONLY_FOR = {
+    "class_weights": ("classification",),
+    "min_precision": ("classification",),
+    "label_smoothing": ("classification",),
+    "cloze": ("classification",),
+    "clusters": ("multilabel",),
+    "pseudo_labels": ("classification", "multilabel", "regression", "ner"),
+    "teachers": (
+        "classification",
+        "multilabel",
+        "regression",
+        "ner",
+        "qa",
+        "choice",
+        "rerank",
+        "extract",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class TaskRows:
+    examples: Examples
+    dev: Examples | None
+    task_given: bool
+    metric: str | None
+
+
+def named_files(data: Data) -> dict[str, str]:
+    """Each file under its own name, or under the one in `name=file`."""
+    files: dict[str, str] = {}
+    if not (isinstance(data, list | tuple) and data[1:] and all(map(is_path, data))):
+        raise InputError("Several tasks need two files or more, one for each.")
+    for item in map(str, data):
+        name, _, path = item.partition("=")
+        if not path or Path(item).exists():
+            name, path = Path(item).name.partition(".")[0], item
+        if (name := re.sub(r"\W", "_", name.lower())) in files or not name:
+            raise InputError(f"Two tasks are named {name!r}. Name them, as in topics={path}.")
+        files[name] = path
+    return files
+
+
+def read_tasks(
+    data: Data, options: Mapping[str, Any], own: Mapping[str, Any], asked: FineTuning
+) -> dict[str, TaskRows]:
+    """`own` has the options of single tasks, each under its task's name."""
+    if not asked.several:
+        if own:
+            raise InputError("Settings under tasks. need a method for several, such as mt-dnn.")
+        return {"": _read(data, options, asked)}
+    if options["dev"] is not None:
+        raise InputError("Each task has its own dev file: use --set tasks.NAME.dev=FILE.")
+    files = named_files(data)
+    for key in own:
+        if key not in (keys := [f"{name}.{option}" for name in files for option in OWN_OPTIONS]):
+            raise unknown("setting under tasks", key, keys)
+    return {
+        name: _read(path, {**options, **split_off(own, name)[1]}, asked)
+        for name, path in files.items()
+    }
+
+
+def _read(data: Data, options: Mapping[str, Any], asked: FineTuning) -> TaskRows:
+    kind = kind_name(options["task"]) if options["task"] else None
+    columns = Columns.asked(
+        options["text_column"], options["pair_column"], label=options["label_column"]
+    )
+    grouping = columns.but(group=options["group_column"], time=options["time_column"])
+    if options["dev"] is not None and grouping != columns:
+        raise InputError("--dev replaces the split that --group-column and --time-column control.")
+    examples, dev = read_examples(data, grouping, kind=kind), options["dev"]
+    found, paired = examples.columns, examples.columns.pair
+    labels = listing(found.flags or [found.label]) if found.label or found.flags else "none"
+    note(
+        f"Task: {examples.kind} of {len(examples.texts):,} rows. Text: {listing(found.text)}"
+        f"{f', paired with {paired!r}' if paired else ''}. Label: {labels}."
+    )
+    for name, kinds in ONLY_FOR.items():
+        if getattr(asked, name) and examples.kind not in kinds:
+            raise InputError(
+                f"{name} does not apply to {examples.kind}: it is for {listing(kinds)}."
+            )
+    if asked.features and asked.features.layer and examples.kind == "embedding":
+        raise InputError(
+            "An embedding model has no head, so one frozen layer leaves nothing to train."
+        )
+    dev = None if dev is None else read_examples(dev, columns, found, examples.kind)
+    return TaskRows(examples, dev, bool(kind), options.get("metric") or asked.metric)

@@ -1,0 +1,186 @@
+"""Which task a table is for, and which columns that task reads."""
+
+import re
+from collections import Counter
+from typing import Any, Literal, get_args
+
+from plmforge.support.errors import InputError, listing, unknown
+from plmforge.text.columns import (
+    LABEL_NAMES,
+    NUMBER,
+    PAIR_NAMES,
+    ColumnFinder,
+    Columns,
+    name_key,
+)
+from plmforge.text.tags import TAG
+from plmforge.text.truths import FALSE, TRUE, as_structure, label_list
+
+Kind = Literal[
+    "classification",
+    "multilabel",
+    "regression",
+    "ner",
+    "qa",
+    "choice",
+    "embedding",
+    "rerank",
+    "extract",
+]
+
+QUERIES = "query anchor question title", "positive document passage doc pos answer text"
+# The usual names of the text, of its pair and of the label.
+NAMES = {
+    "regression": ("", "", "label score target value rating y"),
+    "ner": ("text tokens words", "", "entities spans ents ner_tags tags ner labels label"),
+    "qa": ("question query", "context passage paragraph text", "answers answer answer_text"),
+    "choice": (
+        "context passage article dialogue premise sent1 text question",
+        "question sent2",
+        "label answer answer_key answerkey correct",
+    ),
+    "embedding": (*QUERIES, "label score relevance similarity"),
+    "rerank": (*QUERIES, "label score relevance"),
+    "extract": ("text article document source", "", "summary summaries highlights abstract"),
+}
+CHOICES = re.compile(r"choices|options|endings|(choice|option|ending|answer)_?(\d+|[a-h])|[a-h]")
+NEGATIVES = re.compile(r"(hard_)?(negatives?|neg)(_?\d+)?")
+WORD_LISTS = "tokens", "words"
+OTHER_SPELLINGS = {"multi_label": "multilabel", "embeddings": "embedding", "reranking": "rerank"}
+
+
+def kind_name(spelling: str) -> Kind:
+    name: Any = OTHER_SPELLINGS.get(name_key(spelling), name_key(spelling))
+    if name not in get_args(Kind):
+        raise unknown("task", spelling, get_args(Kind))
+    return name  # type: ignore[no-any-return]
+
+
+def _usual(kind: str, finder: ColumnFinder, asked: Columns) -> Columns:
+    """What was asked for, and the rest by the task's usual names."""
+    texts, pairs, labels = (names.split() for names in NAMES.get(kind, ("", "", "")))
+    label = asked.label or finder.first_of(labels, asked.names())
+    if kind == "ner" and label and _holds_tags(finder, finder.first_of([label])):
+        texts = [*WORD_LISTS, *texts]
+    pattern = {"choice": CHOICES, "embedding": NEGATIVES, "rerank": NEGATIVES}.get(kind)
+    more = tuple(c for c in finder.present if pattern and pattern.fullmatch(name_key(c)))
+    first = finder.first_of(texts, [asked.pair, label])
+    text = asked.text or ((first,) if first else ())
+    pair = asked.pair or finder.first_of(pairs, [*text, label])
+    if kind in ("embedding", "rerank") and not (text and pair):
+        named = ([finder.first_of([name]) for name in names] for names in PAIR_NAMES)
+        prose = [c for c in finder.present if finder.is_prose(c) and c not in more]
+        found = next((both for both in named if all(both)), prose if len(prose) == 2 else None)
+        if found and not asked.text and not asked.pair:
+            text, pair = (str(found[0]),), found[1]
+    return asked.but(text=text, pair=pair, label=label, more=more)
+
+
+def _flags(finder: ColumnFinder, asked: Columns) -> tuple[str, ...]:
+    if asked.label or finder.first_of(LABEL_NAMES):
+        return ()
+    values = {c: {str(cell).strip().lower() for cell in finder.cells(c)} for c in finder.present}
+    flags = tuple(c for c, seen in values.items() if seen and seen <= TRUE | FALSE)
+    return flags if len(flags) > 1 else ()
+
+
+def find_columns(
+    kind: str, finder: ColumnFinder, asked: Columns, trained: Columns | None, *, labelled: bool
+) -> Columns:
+    if kind == "classification":
+        return finder.find(asked, trained, labelled=labelled)
+    if trained and not asked.text and all(finder.first_of([name]) for name in trained.text):
+        pair, label = (finder.first_of([name or ""]) for name in (trained.pair, trained.label))
+        asked = asked.but(text=trained.text, pair=asked.pair or pair, label=asked.label or label)
+        asked = asked.but(text=()) if kind == "ner" and finder.first_of(WORD_LISTS) else asked
+    usual, flags = _usual(kind, finder, asked), _flags(finder, asked) * (kind == "multilabel")
+    if kind in ("qa", "embedding", "rerank") and not (usual.text and usual.pair):
+        first, second = (names.split()[0] for names in NAMES[kind][:2])
+        raise InputError(
+            f"{finder.source}: {kind} reads two texts, such as {first!r} and {second!r}. Name them "
+            f"with --text-column and --pair-column. The columns are {listing(finder.present)}."
+        )
+    if kind == "choice" and not usual.more:
+        raise InputError(
+            f"{finder.source} has no choices. Give a list in a column named 'choices', or columns "
+            "named 'choice_1', 'choice_2' and so on."
+        )
+    if labelled and kind in ("ner", "qa", "choice", "extract") and not usual.label:
+        raise InputError(
+            f"{finder.source} has no column named {NAMES[kind][2].split()[0]!r}. Name the one that "
+            f"holds the answers with --label-column. The columns are {listing(finder.present)}."
+        )
+    by_content = labelled and kind in ("multilabel", "regression") and not flags
+    as_trained = trained if kind in ("multilabel", "regression", "ner", "extract") else None
+    usual = usual if labelled else usual.but(label=None)
+    found = finder.find(usual, as_trained, labelled=by_content)
+    if found.pair and kind in ("ner", "extract"):
+        raise InputError(f"{kind} reads single texts, so it takes no --pair-column.")
+    return found.but(more=usual.more, flags=flags)
+
+
+def _holds_tags(finder: ColumnFinder, column: str | None) -> bool:
+    lists = [as_structure(cell) for cell in finder.cells(column or "")]
+    items = [item for cell in lists if isinstance(cell, list) for item in cell]
+    has_words = bool(finder.first_of(WORD_LISTS))
+    tagged = items and all(isinstance(item, str | int) for item in items)
+    return bool(tagged) and (has_words or "O" in items)
+
+
+def _holds_spans(finder: ColumnFinder, column: str | None) -> bool:
+    lists = [as_structure(cell) for cell in finder.cells(column or "")]
+    first = next((cell[0] for cell in lists if isinstance(cell, list) and cell), None)
+    return isinstance(first, list | tuple) or (
+        isinstance(first, dict) and any("start" in str(key).lower() for key in first)
+    )
+
+
+def infer_kind(finder: ColumnFinder, asked: Columns) -> Kind:
+    choice, qa, ner, search = (_usual(k, finder, asked) for k in ("choice", "qa", "ner", "rerank"))
+    lists = [c for c in choice.more if name_key(c) in ("choices", "options", "endings")]
+    if choice.label and (lists or (choice.more[1:] and not _flags(finder, asked))):
+        return "choice"
+    if qa.text and qa.pair and qa.label and name_key(qa.label).startswith("answer"):
+        return "classification" if finder.is_categorical(qa.label, most=0.05) else "qa"
+    label = finder.first_of([ner.label or ""])
+    if label and (_holds_spans(finder, label) or _holds_tags(finder, label)):
+        return "ner"
+    if search.text and search.pair:
+        others = [c for c in finder.present if c not in search.names()]
+        classes = any(map(finder.is_categorical, [search.pair, *others]))
+        named = finder.first_of(LABEL_NAMES) or any(map(finder.is_measured, others))
+        if not search.label and (
+            name_key(search.pair) in ("positive", "pos") or not (named or classes)
+        ):
+            return "embedding"
+        if name_key(search.text[0]) == "query" and finder.is_measured(search.label or ""):
+            return "rerank"
+    if _flags(finder, asked):
+        return "multilabel"
+    return _kind_of_labels(finder, str(finder.find(asked, labelled=True).label))
+
+
+def _kind_of_labels(finder: ColumnFinder, column: str) -> Kind:
+    cells = [as_structure(cell) for cell in finder.cells(column)]
+    if any(isinstance(cell, list) for cell in cells):
+        return "multilabel"
+    counts = Counter(str(cell).strip() for cell in cells)
+    numbers = [label for label in counts if NUMBER.fullmatch(label)]
+    fractions = [label for label in numbers if re.search(r"[.,]\d*[1-9]", label)]
+    parts = {label: label_list(label) for label in counts}
+    alone = {names[0] for names in parts.values() if len(names) == 1}
+    joined = [label for label, names in parts.items() if len(names) > 1 and alone >= set(names)]
+    if len(numbers) > 0.9 * len(counts) > 9 and len(fractions) > len(counts) / 3:
+        if len(joined) < 0.9 * len(fractions) or len(alone) > len(joined):
+            return "regression"
+        raise InputError(
+            f"{finder.source}: column {column!r} has values such as {fractions[0]!r}, which may be "
+            "one number or two labels. Add --task regression or --task multilabel."
+        )
+    if "O" in counts and any(tag[1:2] == "-" for tag in counts) and all(map(TAG.fullmatch, counts)):
+        raise InputError(
+            f"{finder.source} has one tagged word in each row. Save it as CoNLL: a word, a tab and "
+            "a tag on each line, and a blank line after each sentence."
+        )
+    many = sum(counts[label] for label in joined) > 0.02 * counts.total()
+    return "multilabel" if many or (joined and name_key(column) == "labels") else "classification"
