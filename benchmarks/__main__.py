@@ -5,12 +5,24 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, compression, inference, pretraining, recipes, streaming, throughput
+from benchmarks import (
+    accuracy,
+    compression,
+    inference,
+    pretraining,
+    recipes,
+    streaming,
+    task_speed,
+    tasks,
+    throughput,
+    transfer,
+)
 from benchmarks.harness import ROOT, Harness
 
 SUITES = ["throughput", "accuracy", "streaming"]
 SUITES += ["time-to-loss", "masked-throughput", "preparation", "recipes", "adaptation"]
 SUITES += ["inference", "engines", "budget", "methods", "distillation"]
+SUITES += ["tasks", "embed", "task-budget", "transfer", "systems"]
 SETS = [*(plan.name for plan in accuracy.PLANS), "few-shot"]
 # Asked in another process: a child's peak memory starts from its parent's, so this one stays small.
 HAS_BF16 = (
@@ -56,3 +68,14 @@ if "methods" in options.suites:
     compression.methods(harness, options.data, options.seconds)
 if "distillation" in options.suites:
     recipes.distillation(harness, options.data)
+machine = {"device": "cpu", "precision": precisions[0]}
+if "tasks" in options.suites:
+    tasks.run(harness, options.data, machine, seeds=1)
+if "embed" in options.suites:
+    task_speed.embed(harness, options.data)
+if "task-budget" in options.suites:
+    task_speed.budget(harness, options.data)
+if "transfer" in options.suites:
+    transfer.methods(harness, options.data, machine)
+if "systems" in options.suites:
+    transfer.systems(harness, options.data)

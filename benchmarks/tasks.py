@@ -28,7 +28,7 @@ class Plan:
 
 PLANS = [
     Plan("wnut17", "ner", 3400, 5, 16),
-    Plan("stsb", "regression", 3000, 4, 32),
+    Plan("stsb", "regression", 1500, 4, 16, model=RERANKER),
     Plan("goemotions", "multilabel", 3000, 4, 32),
     Plan("stsb", "embedding", 1500, 4, 16, (1e-5, 3e-5, 1e-4)),
     Plan("cranfield", "retrieval", 300, 3, 32, (2e-5, 6e-5, 2e-4)),
@@ -53,6 +53,12 @@ def peer(harness: Harness, data: Path, plan: Plan, machine: dict, seeds: int) ->
     return [trained(plan.rows, lr, seed) for seed in range(seeds)]
 
 
+def ours(harness: Harness, data: Path, plan: Plan, machine: dict, seed: int) -> Result:
+    folder = prepare(data, plan.name, plan.task, harness.work, plan.rows)
+    names = {"folder": folder, "task": plan.task, "model": plan.model, "out": f"{folder}-{seed}"}
+    return harness.run("tasks.accuracy", seed=seed, **names, **machine)
+
+
 def run(harness: Harness, data: Path, machine: dict, seeds: int) -> None:
     """`machine` has the device and the precision."""
     import numpy as np
@@ -62,15 +68,13 @@ def run(harness: Harness, data: Path, machine: dict, seeds: int) -> None:
     table = []
     for plan in PLANS:
         theirs = peer(harness, data, plan, machine, seeds)
-        folder = prepare(data, plan.name, plan.task, harness.work, plan.rows)
-        names = {"folder": folder, "task": plan.task, "model": plan.model}
-        ours = [harness.run("tasks.accuracy", seed=s, **names, **machine) for s in range(seeds)]
-        units = [[result["units"] for result in side] for side in (theirs, ours)]
+        sides = theirs, [ours(harness, data, plan, machine, seed) for seed in range(seeds)]
+        units = [[result["units"] for result in side] for side in sides]
         scores = [fmean(score(plan.task, np.array(run)) for run in side) for side in units]
-        seconds = [fmean(result["seconds"] for result in side) for side in (theirs, ours)]
+        seconds = [fmean(result["seconds"] for result in side) for side in sides]
         table.append(
             [
-                f"{plan.task}: {plan.name}",
+                f"{plan.task}: {plan.name}, {plan.rows:,}",
                 f"{plan.epochs} at {theirs[0]['arguments']['lr']:g}",
                 *(f"{value:.1f}" for value in scores),
                 "{:+.1f} ± {:.1f}".format(*difference(plan.task, units[1], units[0])),
@@ -78,5 +82,5 @@ def run(harness: Harness, data: Path, machine: dict, seeds: int) -> None:
                 f"{seconds[1] / seconds[0]:.2f}",
             ]
         )
-    header = ["Task", "Peer's epochs and rate", "Peer", "plmforge", "Gain"]
+    header = ["Task, rows", "Peer's epochs and rate", "Peer", "plmforge", "Gain"]
     print_table([*header, "Peer, s", "plmforge, s", "Share of time"], table)

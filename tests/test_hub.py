@@ -61,6 +61,11 @@ def test_sentence_vectors_match():
     np.testing.assert_allclose(plmforge.load(f"{ENGLISH}@main").embed(TEXTS), expected, atol=1e-5)
 
 
+def test_int8_vectors_of_a_published_encoder_stay_close():
+    exact, rough = (plmforge.load(ENGLISH, precision=p).embed(TEXTS) for p in ("fp32", "int8"))
+    assert 0.98 < (exact * rough).sum(1).min() < 1 - 1e-5
+
+
 @pytest.mark.large
 def test_a_published_classifier_matches():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

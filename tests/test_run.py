@@ -74,6 +74,7 @@ def test_only_the_stages_whose_inputs_changed_run_again(tmp_path, corpus):
         ("[train]\ndata = 'a.csv'\nepoch = 1", "Did you mean 'epochs'"),
         ("[train]\nepochs = 1", "needs 'data'"),
         ("[train]\ndata = 'a.csv'\nmodel = '@later'", "no earlier stage"),
+        ("[train]\ndata = '.'", "would be written into"),
         ("['../up']\nverb = 'train'", "plain name"),
     ],
 )

@@ -129,3 +129,88 @@ def test_rows_of_one_query_stay_on_one_side(base):
     sides = row_hashes([(row["query"], row["document"]) for row in rows], salt)
     dev = {row["query"] for row, digest in zip(rows, sides, strict=True) if digest in held}
     assert report["rows"]["dev"] == sum(row["query"] in dev for row in rows)
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        lambda i: {"option1": i * 3, "option2": i * 7},
+        lambda i: {"options": f"plan {i}"},
+        lambda i: {"title": f"Item{i}", "positive": i % 2},
+    ],
+)
+def test_side_columns_leave_a_classifiers_file_alone(beside):
+    rows = [row | {"label": i % 2} | beside(i) for i, row in enumerate(make_rows(30))]
+    assert read(rows).kind == "classification"
+
+
+def test_a_table_whose_classes_look_like_tags():
+    lines = (f"{i}\t{row['text']}\t{'OS'[i % 2]}\n" for i, row in enumerate(make_rows(30)))
+    Path("a.tsv").write_text("id\ttext\tlabel\n" + "".join(lines))
+    assert read("a.tsv").kind == "classification"
+
+
+def test_regression_learns_the_column_that_showed_the_task():
+    rows = [
+        row | {"score": i}
+        for i, row in enumerate(labelled([i / 8 for i in range(40)], "sentiment"))
+    ]
+    assert read(rows).columns.label == "sentiment"
+
+
+def test_labels_that_never_occur_alone():
+    assert read(labelled(["a;b", "b;c", "a;c"] * 5, "labels")).kind == "multilabel"
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (
+            [r | {"a": i % 2, "b": 2 * (i == 4)} for i, r in enumerate(labelled([""] * 30, "x"))],
+            "row 5: 'b' is '2'",
+        ),
+        (
+            [row | {"entities": [[0, 1, "X"]]} for row in make_rows(9)],
+            "both classes .* and entities",
+        ),
+        (
+            [r | {"input_label": 1} for r in labelled([i / 8 for i in range(40)])],
+            "predict's output",
+        ),
+        ([{"question": "What?", "context": "a party", "answer": "art"}], "not in its context"),
+    ],
+)
+def test_what_is_unclear_is_refused(rows, cause):
+    with pytest.raises(InputError, match=cause):
+        read(rows)
+
+
+def test_names_of_columns_in_any_case():
+    [spans] = read(
+        [{"Question": "Who?", "Context": "Ann met Ann", "Answer": "Ann", "Answer_Start": 8}]
+    ).labels
+    assert spans == [(8, 11)]
+    assert read([{"Tokens": '["Ann", "ran"]', "Tags": '["B-PER", "O"]'}]).texts == [("Ann ran",)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "# sent_id = s-1\n# text = Plan B\nto O\nRome B-LOC\n\n# id = 3\nOslo B-LOC\n",
+        "1\tto\tO\n2\tRome\tB-LOC\n\n1\tOslo\tB-LOC\n",
+        "sentence\tword\ttag\n0\tto\tO\n0\tRome\tB-LOC\n1\tOslo\tB-LOC\n",
+    ],
+)
+def test_conll_with_comments_numbers_or_a_heading(content):
+    Path("a.conll").write_text(content)
+    examples = read("a.conll")
+    assert examples.texts == [("to Rome",), ("Oslo",)]
+    assert examples.labels == [[(3, 7, "LOC")], [(0, 4, "LOC")]]
+
+
+def test_predict_reads_the_text_and_not_its_tokens(trained):
+    row = {"text": "(soup), a", "tokens": ["(", "soup", ")", ",", "a"], "tags": ["O"] * 5}
+    [found] = plmforge.predict(trained("ner"), [row])
+    assert (1, 5) in [(entity["start"], entity["end"]) for entity in found["entities"]]
+    triple = {"query": "good a", "positive": "soup", "negative": "goal"}
+    assert plmforge.predict(trained("rerank"), [triple])[0]["score"] > 0

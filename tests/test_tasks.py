@@ -235,3 +235,25 @@ def test_an_empty_text_gets_a_row_of_its_own(trained):
     assert plmforge.load(trained("regression")).predict([""]) == [{"label": None}]
     assert plmforge.load(trained("qa")).predict([("was good", "")])[0]["answer"] is None
     assert plmforge.load(trained("extract")).predict([""])[0]["summary"] == ""
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [("ner", "embedding"), ("embedding", "ner"), ("qa", "regression")]
+)
+def test_a_model_goes_on_to_another_task(trained, first, then):
+    model = plmforge.train(task_rows(then, 40), model=trained(first), out="a", epochs=0.5)
+    assert model.config.task.kind == then
+    if first == "embedding":
+        assert (
+            plmforge.predict("a", ["soup"], labels="soup,goal", template="{}")[0]["label"] == "soup"
+        )
+        assert plmforge.train(task_rows(first, 40), model="a", out="b", epochs=0).embed(
+            ["a"]
+        ).shape == (1, 64)
+
+
+@pytest.mark.parametrize("factor", [1, 1000])
+def test_regression_goes_on_at_any_scale(trained, factor):
+    rows = [row | {"label": factor * row["label"]} for row in task_rows("regression", 90, seed=4)]
+    report = plmforge.train(rows, model=trained("regression"), out="a", epochs=1).report
+    assert report["metrics"]["r2"] > 0.9

@@ -29,6 +29,7 @@ from tests.helpers import (
     reference_inputs,
     run_command,
     save_reference,
+    write_csv,
 )
 from tests.task_rows import task_rows
 from tests.test_loop import SETTINGS, assert_same_model, interrupt_at, watch_steps
@@ -323,7 +324,7 @@ def test_a_set_that_does_not_help_is_left_out(base, files, capsys):
     Path("other.jsonl").write_text("\n".join(map(json.dumps, task_rows("ner", 60, seed=1))))
     model = train(base, "mt-bioner", ["ner.jsonl", "other.jsonl"], epochs=0)
     assert "with other: left out" in capsys.readouterr().err
-    assert model.config.task.kind == "ner"
+    assert model.config.task == plmforge.load("model#ner").config.task
 
 
 def test_sbert_wk_matches_a_naive_reference(base):
@@ -377,3 +378,13 @@ def test_the_listwise_loss_is_cross_entropy_within_each_group():
     torch.testing.assert_close(
         loss, -outputs[:2, 0].log_softmax(0)[1] - outputs[2:, 0].log_softmax(0)[2]
     )
+
+
+def test_a_shared_text_is_held_out_of_every_task(base):
+    rows = make_rows(120)
+    write_csv(Path("train.csv"), rows)
+    write_csv(Path("size.csv"), [row | {"label": len(row["text"]) > 45} for row in rows])
+    model = train(base, "mt-dnn", ["train.csv", "size.csv"], epochs=0)
+    assert not {*model.bundle.private["trained_rows"]} & {*model.bundle.private["dev_rows"]}
+    with pytest.raises(InputError, match="holds"):
+        plmforge.export("model#train_task", out="model", overwrite=True)

@@ -31,10 +31,10 @@ CALIBRATION_ROWS = 128
 
 Feed = dict[str, np.ndarray]
 Run = Callable[[list[Feed]], list[np.ndarray]]
-"""From padded batches to the pooled vectors of each."""
+"""From padded batches to the pooled vectors of each, or to those of its tokens."""
 
 
-def convert(model: str, folder: str, converted: str) -> Result:
+def convert(model: str, folder: str, converted: str, texts: list | None = None) -> Result:
     """Write each peer's int8 model under `converted`. `folder` has the rows to calibrate on."""
     import torch
     import transformers
@@ -47,8 +47,8 @@ def convert(model: str, folder: str, converted: str) -> Result:
         target / "transformers", attn_implementation="eager"
     ).eval()
     # The export pools through one more layer, which would handicap the peers.
-    del encoder.encoder.layer[-1]
-    encoder.config.num_hidden_layers -= 1
+    encoder.config.num_hidden_layers = len(plmforge.load(model).config.network.encoder.order)
+    del encoder.encoder.layer[encoder.config.num_hidden_layers :]
     encoder.save_pretrained(target / "encoder")
     transformers.AutoTokenizer.from_pretrained(target / "transformers").save_pretrained(
         target / "encoder"
@@ -66,10 +66,12 @@ def convert(model: str, folder: str, converted: str) -> Result:
                 mixed = _attention(layer.attention.self, states, bias)
                 states = layer.attention.output(mixed, states)
                 states = layer.output(layer.intermediate(states), states)
+            if _tags(target):
+                return states
             return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
-    texts = texts_of(load(folder, "train")[:CALIBRATION_ROWS])
-    feeds, _ = _batches(_tokenizer(model), texts, 4)
+    texts = texts or texts_of(load(folder, "train")[:CALIBRATION_ROWS])
+    feeds, _ = batches(open_tokenizer(model), texts, 4)
     torch.onnx.export(
         Pooled(),
         tuple(torch.from_numpy(feeds[0][name]) for name in INPUTS),
@@ -83,6 +85,11 @@ def convert(model: str, folder: str, converted: str) -> Result:
     _convert_onnxruntime(target, encoder.config)
     _convert_ctranslate2(target)
     return {}
+
+
+def _tags(converted: Path) -> bool:
+    """Whether the model needs each token's vector."""
+    return "ForTokenClassification" in (converted / "transformers" / "config.json").read_text()
 
 
 def _attention(own, states, bias):
@@ -137,13 +144,13 @@ def _convert_ctranslate2(target: Path) -> None:
     converter.convert(str(target / "ctranslate2"), quantization="int8", force=True)
 
 
-def _tokenizer(model: str) -> Tokenizer:
+def open_tokenizer(model: str) -> Tokenizer:
     tokenizer = Tokenizer.from_file(str(Path(model, "tokenizer.json")))
     tokenizer.enable_truncation(json.loads(Path(model, "config.json").read_text())["window"])
     return tokenizer
 
 
-def _batches(tokenizer: Tokenizer, texts: list, size: int) -> tuple[list[Feed], np.ndarray]:
+def batches(tokenizer: Tokenizer, texts: list, size: int) -> tuple[list[Feed], np.ndarray]:
     """Batches of texts sorted by length, and the order that they are in."""
     encodings = tokenizer.encode_batch_fast(texts)
     order = np.argsort([-len(encoding) for encoding in encodings], kind="stable")
@@ -161,7 +168,7 @@ def _batches(tokenizer: Tokenizer, texts: list, size: int) -> tuple[list[Feed], 
     return feeds, order
 
 
-def _openvino(converted: Path, streams: int, file: str = "int8.xml") -> Run:
+def openvino_run(converted: Path, streams: int, file: str = "int8.xml") -> Run:
     import openvino
 
     settings = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": THREADS}
@@ -205,6 +212,8 @@ def _ctranslate2(converted: Path, streams: int) -> Run:
         str(converted / "ctranslate2"), inter_threads=streams, intra_threads=THREADS // streams
     )
 
+    tags = _tags(converted)
+
     def one(feed: Feed) -> np.ndarray:
         ids, mask, segments = (feed[name] for name in INPUTS)
         lengths = mask.sum(1)
@@ -212,23 +221,25 @@ def _ctranslate2(converted: Path, streams: int) -> Run:
             [r[:n] for r, n in zip(a.tolist(), lengths, strict=True)] for a in (ids, segments)
         )
         states = np.array(encoder.forward_batch(rows, token_type_ids=kinds).last_hidden_state)
+        if tags:
+            return states
         return (mask[:, None].astype(np.float32) @ states)[:, 0] / lengths[:, None]
 
     return _in_streams(streams, one)
 
 
-PEERS = {"OpenVINO": _openvino, "ONNX Runtime": _onnxruntime, "CTranslate2": _ctranslate2}
+PEERS = {"OpenVINO": openvino_run, "ONNX Runtime": _onnxruntime, "CTranslate2": _ctranslate2}
 
 
 class Classifier:
     def __init__(self, model: str, run: Run) -> None:
-        self.run, self.tokenizer = run, _tokenizer(model)
+        self.run, self.tokenizer = run, open_tokenizer(model)
         self.labels = json.loads(Path(model, "config.json").read_text())["task"]["labels"]
         weights = load_file(Path(model, "model.safetensors"))
         self.weight, self.bias = weights["head.output.weight"].T, weights["head.output.bias"]
 
     def __call__(self, texts: list, batch_size: int = 1) -> list[str]:
-        feeds, order = _batches(self.tokenizer, texts, batch_size)
+        feeds, order = batches(self.tokenizer, texts, batch_size)
         pooled = np.concatenate(self.run(feeds))
         normed = (pooled - pooled.mean(1, keepdims=True)) / pooled.std(1, keepdims=True)
         best = np.empty_like(order)
@@ -238,8 +249,8 @@ class Classifier:
 
 def open_in_openvino(model: str, graph: Path) -> Callable[[list], object]:
     """Any graph with the usual three inputs."""
-    run, tokenizer = _openvino(graph.parent, THREADS, graph.name), _tokenizer(model)
-    return lambda texts: run(_batches(tokenizer, texts, 32)[0])
+    run, tokenizer = openvino_run(graph.parent, THREADS, graph.name), open_tokenizer(model)
+    return lambda texts: run(batches(tokenizer, texts, 32)[0])
 
 
 def tune(peer: str, model: str, converted: str, folder: str, rows: int, sizes: list[int]) -> Result:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+import plmforge
 from benchmarks import task_scores
 from benchmarks.harness import Result
 from benchmarks.sets import load
@@ -51,7 +52,9 @@ def accuracy(folder: str, task: str, search: bool = False, out: str = "", **opti
             **options,
         )
         report = model.report
-        result = {"seconds": time.perf_counter() - start, "history": report["history"]}
+        seconds = time.perf_counter() - start
+        model = plmforge.load(out, device=options["device"]) if out else model  # As users will.
+        result = {"seconds": seconds, "history": report["history"]}
         result |= {
             "dev": 100 * report["metrics"][report["metric"]],
             "int8": bool(model.bundle.int8),

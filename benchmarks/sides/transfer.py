@@ -94,7 +94,7 @@ def zero_shot(folder: str) -> Result:
     usual = 100 * max(Counter(row["label"] for row in test).values()) / len(test)
     for name, model in ("zero-shot", MODEL), ("nsp-bert", BERT):
         found = plmforge.predict(model, test, labels="negative,positive", template="A {} review.")
-        right = hits([row["label"] for row in found], test)
+        right = hits([str(int(row["label"] == "positive")) for row in found], test)
         rows.append(
             (name, "SST-2: accuracy", 100 * right.count("1") / len(test), "One label", usual)
         )

@@ -29,7 +29,8 @@ LEFT_TO_DO = {
     "ner": "scores each token: read the tag of each word's first.",
     "qa": "scores each token as a start and an end. The first token stands for no answer.",
     "choice": "scores one pair at a time: the context, and the question followed by a choice.",
-    "extract": "scores each token: wrap each sentence in the special tokens, and read its first.",
+    "extract": "scores each token: wrap each sentence in the special tokens, give every other one "
+    "segment 1, and read its first token.",
 }
 
 
@@ -138,7 +139,7 @@ def _write_sentence_modules(config: ModelConfig, folder: Path) -> None:
     }
     width = {"word_embedding_dimension": config.network.encoder.width}
     write_json(folder / "1_Pooling" / "config.json", width | flags)
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": config.window})
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": readable_length(config)})
 
 
 def limits_of(config: ModelConfig, runner: str) -> list[str]:

@@ -157,6 +157,11 @@ class Checkpoint:
                 f"{self.name} has {embedding.vocabulary:,} embeddings, but its tokenizer "
                 f"gave id {windows.ids.max():,}. The two belong to different models."
             )
+        if config.task and config.task.kind == "extract" and len(windows):
+            # Each sentence opens as the window does, and segments alternate (Liu 2019).
+            opened = (windows.ids == windows.ids[0]).cumsum()
+            within = opened - opened[windows.token_edges[:-1]].repeat(windows.lengths)
+            windows.segments[(within > 0) & (within % 2 == 0)] = 1
         windows.segments.clip(max=embedding.features.get("segment", 1) - 1, out=windows.segments)
         return windows
 

@@ -33,6 +33,8 @@ def one_task(
     model: Checkpoint, name: str, task: TaskConfig | None = None, pooling: Pooling | None = None
 ) -> Checkpoint:
     config, network = model.config, model.config.network
+    if not task and name and model.record.get("names") == [name]:
+        return model  # Of its several tasks, only this one was kept.
     if not task and name not in config.tasks:
         raise unknown("task", name, config.tasks)
     task = task or config.tasks[name]
@@ -50,7 +52,8 @@ def one_task(
 def one_task_bundle(
     bundle: Bundle, name: str, task: TaskConfig | None = None, pooling: Pooling | None = None
 ) -> Bundle:
-    described = one_task(bundle.described, name, task, pooling)
+    if (described := one_task(bundle.described, name, task, pooling)) is bundle.described:
+        return bundle
     return replace(bundle, described=described, floats=_renamed(bundle.floats, name), graphs={})
 
 

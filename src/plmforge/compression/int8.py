@@ -30,6 +30,18 @@ ODD_TEXTS: list[Text] = [
     ("?!... 12345 @#$%^&* http://example.com/x_y 我的卡在哪里 Où? 😀",),
     ("The committee, which met on 3 May, found no fault in the report. " * 12,),
 ]
+EVERYDAY_TEXTS = """Thanks!
+Where can I change the address for my next delivery?
+A man in a red jacket is riding a bicycle down a steep, wet street.
+Shares fell 4.2% on Tuesday after the company cut its forecast for the year.
+lol no way, she actually said that?? i can't even
+The treatment lowered blood pressure in 38 of 52 patients, with no serious side effects.
+If the file does not exist, open() raises an error and nothing is written.
+It was a slow, beautiful film, though I could have done without the last half hour.
+The tenant shall give written notice at least thirty days before the end of the term.
+Marie Curie was born in Warsaw in 1867, and moved to Paris to study physics.
+how to boil an egg
+Der Zug nach München hat heute zwanzig Minuten Verspätung.""".splitlines()
 HEADROOM = 1.1
 SMOOTHINGS = (0.5, 0.8)
 # Smoothing costs a pass over the rows, so it must remove a share of the output's variance.
@@ -163,6 +175,12 @@ def quantised(bundle: Bundle, texts: Windows, rows: Ints, device: torch.device) 
         tensors |= {f"{name}.{k}": t for k, t in _matrix(matrix, rounding, seen).items()}
     int8: dict[str, NDArray[Any]] = {k: t.contiguous().cpu().numpy() for k, t in tensors.items()}
     return replace(bundle, floats=dict(bundle.arrays("fp32")), int8=int8, graphs={})
+
+
+def for_any_text(bundle: Bundle) -> Bundle:
+    """Its ranges come from fixed texts, so that the result does not depend on the user's."""
+    texts = bundle.described.tokenize((t,) for t in (*EVERYDAY_TEXTS, " ".join(EVERYDAY_TEXTS)))
+    return quantised(bundle, texts, np.arange(len(texts)), torch.device("cpu"))
 
 
 def _integers(weight: Tensor, steps: Tensor) -> Tensor:

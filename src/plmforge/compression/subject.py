@@ -19,6 +19,7 @@ from plmforge.tasks.classification import class_score
 from plmforge.tasks.task import Link, Metrics, Scores, Targets, Task
 from plmforge.text.windows import Text
 
+# A text is taught alone, without the others of its question, so the rest match their logits.
 LINKS: dict[str, Link] = {
     "classification": "softmax",
     "ner": "softmax",

@@ -25,6 +25,7 @@ from plmforge.nn.layout import Ints
 from plmforge.support.cores import thread_count
 from plmforge.support.errors import InputError, listing, unknown
 from plmforge.tasks.batches import runs
+from plmforge.tasks.embedding import unit_length
 from plmforge.tasks.kinds import task_for
 from plmforge.tasks.tagging import Tagging
 from plmforge.tasks.task import Encoded, Prediction, Scores, Task
@@ -231,9 +232,7 @@ class Model:
                 return np.split(states, np.cumsum(windows.sizes)[:-1])
             engine = self.on_torch if pooling == "sbert-wk" else self._embedding
             vectors = encode_texts(engine, windows, rows, pooling, pooling == "max")
-            if self.config.unit_vectors:
-                vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-            return vectors
+            return unit_length(vectors).astype(np.float32) if self.config.unit_vectors else vectors
 
         return (vector for _, vector in overlapped(embed, enumerate(texts)))
 

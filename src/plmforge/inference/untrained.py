@@ -10,6 +10,7 @@ from plmforge.checkpoints.one_head import one_task_bundle
 from plmforge.inference.model import Model
 from plmforge.support.errors import InputError
 from plmforge.tasks.classification import Classification
+from plmforge.tasks.embedding import COSINE_SCALE, unit_length
 from plmforge.tasks.task import Prediction, Scores, first_uses
 from plmforge.text.cells import label_key
 from plmforge.text.windows import Text
@@ -17,7 +18,6 @@ from plmforge.text.windows import Text
 Answer = Callable[[list[Text]], list[Prediction]]
 
 TEMPLATE = "This text is about {}."
-COSINE_SCALE = 20.0
 MOST_PAIRS = 2048
 LONGEST_PHRASE, MOST_PHRASES, DIVERSITY = 3, 500, 0.3
 
@@ -43,19 +43,23 @@ def zero_shot(
     return answer
 
 
+def _vectors(model: Model, texts: list[str]) -> Scores:
+    return unit_length(np.stack([*model.embed_stream(((text,) for text in texts), None)]))
+
+
 def _matcher(model: Model, prompts: list[str]) -> Callable[[list[str]], Scores]:
     """Scores `[texts, prompts]` by whichever means the model has."""
-    config = model.config
-    if config.sentence_encoder:
-        wanted = model.task.calibrated(model.embed(prompts))
-        return lambda texts: COSINE_SCALE * model.task.calibrated(model.embed(texts)) @ wanted.T
-    if "next_sentence" in config.network.heads:  # NSP-BERT (Sun et al. 2022).
+    if "next_sentence" in model.config.network.heads:  # NSP-BERT (Sun et al. 2022).
         follows = TaskConfig(labels=("entailment", "other"))
         model = model.like(one_task_bundle(model.bundle, "next_sentence", follows, "first"))
     task = model.config.task
     # Yin et al. 2019.
     entails = [n.lower().startswith("entail") for n in task.labels] if task else []
-    if not (task and (sum(entails) == 1 or task.kind == "rerank")):
+    matches = task and (sum(entails) == 1 or task.kind == "rerank")
+    if model.config.sentence_encoder and not matches:
+        wanted = _vectors(model, prompts)
+        return lambda texts: COSINE_SCALE * _vectors(model, texts) @ wanted.T
+    if not (task and matches):
         raise InputError(
             f"{model.bundle.described.name} cannot match texts with labels. Use a sentence "
             "encoder, a reranker, an entailment model, or a BERT with its next-sentence head."
@@ -96,8 +100,7 @@ def keyphrases(model: Model, count: int) -> Answer:
     def answer(texts: list[Text]) -> list[Prediction]:
         groups = [[whole, *phrases(whole)] for whole in map(" ".join, texts)]
         distinct, places = first_uses(text for group in groups for text in group)
-        vectors = np.stack([*model.embed_stream(((text,) for text in distinct), None)])
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+        vectors = _vectors(model, distinct)
         parts = np.split(places, np.cumsum([*map(len, groups)])[:-1])
         return [
             {

@@ -196,6 +196,7 @@ class FineTune:
         result.private |= remember_rows(self.learners[0].start, trained, held_out)
         result.record |= {
             "plmforge": plmforge.__version__,
+            "names": self.names,
             "base_model": result.origin and result.origin.model_dump(),
             "settings": self.settings.model_dump() | progress.chosen,
             "hardware": str(self.hardware),

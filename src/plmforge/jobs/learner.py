@@ -21,7 +21,7 @@ from plmforge.training import warm_start
 
 # A head that fine-tuning follows needs only a sample of the rows.
 WARM_ROWS, WARM_ROWS_PER_CLASS, WARM_TOKENS = 1000, 150, 30_000
-MAX_WARM_ROWS, MAX_WARM_UNITS = 100_000, 200_000
+MAX_WARM_ROWS, MAX_WARM_UNITS, MAX_WARM_LOGITS = 100_000, 200_000, 2**25
 CENTRE_ROWS_PER_CLASS = 4
 SAMPLE_ROWS = 500
 
@@ -72,13 +72,17 @@ class Learner:
                     "--max-length. The model marks whole words, so it cannot get those right."
                 )
 
-    def _within(self, rows: Ints, units: int) -> Ints:
+    def _within(self, rows: Ints) -> Ints:
+        """As many of the first as fit in memory. A classifier's logits are taken in chunks."""
+        width = 1 if self.splits.classifies else self.splits.task.config.outputs or 1
+        units = min(MAX_WARM_UNITS, MAX_WARM_LOGITS // width)
         taken = self.splits.task.units(self.objective.encoded)[rows].cumsum() <= units
         return rows[: max(1, np.count_nonzero(taken))]
 
     def read_dev(self) -> tuple[Ints, Tensor, float]:
         """The dev rows whose features fit in memory, those features, and the seconds a token."""
-        rows, began = self._within(self.splits.dev, MAX_WARM_UNITS), time.monotonic()
+        rows, began = self.splits.dev, time.monotonic()
+        rows = self._within(rows) if self.objective.network.config.head else rows
         features = warm_start.read_features(self.objective, rows)
         return rows, features, (time.monotonic() - began) / self.objective.sizes[rows].sum()
 
@@ -86,7 +90,7 @@ class Learner:
         self, dev: Ints, features: Tensor, deadline: float, penalty: float | None, *, alone: bool
     ) -> float:
         """If nothing else will be trained, it learns from all the rows that it has time for."""
-        rows, splits = self._within(self.spread[:MAX_WARM_ROWS], MAX_WARM_UNITS), self.splits
+        rows, splits = self._within(self.spread[:MAX_WARM_ROWS]), self.splits
         if not alone and splits.classifies:
             rows = rows[: max(WARM_ROWS, WARM_ROWS_PER_CLASS * len(splits.counts))]
         elif not alone:

@@ -22,4 +22,8 @@ def load(
     if max_length is not None:
         fields = dict(bundle.described.config) | {"max_length": max_length}
         bundle.described.config = ModelConfig.parse(fields, "Settings")
+    if precision == "int8" and not (bundle.int8 or bundle.described.config.network.head):
+        from plmforge.compression.int8 import for_any_text
+
+        bundle = for_any_text(bundle)
     return Model(bundle, device, precision, threads)

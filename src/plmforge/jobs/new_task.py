@@ -1,5 +1,6 @@
 """A task's config from its rows, and the base model with a head for it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, pstdev
@@ -22,6 +23,8 @@ from plmforge.text.cells import class_ids, find_classes
 from plmforge.text.examples import Examples, label_names
 
 READING_WINDOW, SAMPLE_ROWS = 384, 200
+# In standard deviations of the mean, or in doublings of the spread.
+FAR = 3
 
 
 def known_task(base: Checkpoint, kind: str, asked: FineTuning) -> TaskConfig | None:
@@ -59,12 +62,13 @@ def task_config(
             )
             more = (name for name, tag in wanted if tag not in present)
             return task.but(labels=(*task.labels, *more), shifts=(), lenient=False)
-        case "regression" if not known:
+        case "regression":
             if not (spread := pstdev(truths)):
-                raise InputError(
-                    f"{examples.name}: every label is {truths[0]:g}. Add other values."
-                )
-            return task.but(temperature=1 / spread, shifts=(fmean(truths),))
+                raise InputError(f"{examples.name}: every label is {truths[0]:g}. Add others.")
+            # A head that goes on keeps its scale, unless the new values lie far from it.
+            shift = abs(fmean(truths) - sum(task.shifts)) * task.temperature
+            if not (known and max(shift, abs(math.log2(spread * task.temperature))) < FAR):
+                return task.but(temperature=1 / spread, shifts=(fmean(truths),))
         case "qa" if not any(truths):
             raise InputError(f"{examples.name}: no question has an answer. Check --label-column.")
         case "qa" if not all(truths):
@@ -133,7 +137,7 @@ def with_head(
         keeps = config.sentence_encoder and not (task.per_token or asked.several)
         normed = not task.per_token or FAMILIES[config.family].norms_tokens
         head = HeadConfig(outputs=task.outputs, normed=normed) if task.outputs else None
-        own = keeps and (network.pooling == "first" or not head)
+        own = keeps and network.pooling in ("first", *["max"] * (not head))
         pooling = network.pooling if own else task_pooling(task)
         network = network.but(pooling=pooling, head=head, read_at=0)
     network = network.but(survivors=()) if task.per_token or asked.several else network

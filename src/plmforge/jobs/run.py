@@ -19,7 +19,6 @@ from plmforge.text.readers.nested import collection_files
 
 VERBS = ("vocab", "pretrain", "train", "compress", "evaluate", "export")
 PATH_OPTIONS = {"data", "corpus", "dev", "model", "vocab", "teacher", "student", "extend", "recipe"}
-# A stage's own place is fixed, and these never change what it makes.
 NOT_FOR_STAGES = {"out", "overwrite"}
 REFERENCE = re.compile(r"@([\w-]+)(#.*)?")
 
@@ -46,6 +45,11 @@ def run(
     stages = checked_stages(stages, str(file), folder)
     hardware = {"device": device, "precision": precision, "threads": threads}
     with chdir(path.parent):
+        named = (each.resolve() for stage in stages.values() for each in _paths(stage))
+        if inside := next((each for each in named if folder.is_relative_to(each)), None):
+            raise InputError(
+                f"The stages would be written into {inside}, which one reads. Add --out."
+            )
         return {
             name: _run_stage(folder / name, s, hardware, overwrite) for name, s in stages.items()
         }
@@ -89,7 +93,10 @@ def _run_stage(out: Path, stage: Stage, hardware: Stage, overwrite: bool) -> dic
     verb, stamp = stage["verb"], out.with_name(f"{out.name}.stage.json")
     with reading(stamp):
         earlier = json.loads(stamp.read_text("utf-8")) if stamp.exists() else {}
-    inputs, writes = _digest([plmforge.__version__, stage], _files(stage)), verb != "evaluate"
+    inputs, writes = (
+        _digest([plmforge.__version__, hardware["precision"], stage], _files(stage)),
+        verb != "evaluate",
+    )
     # A folder that was changed by hand is no longer this stage's to replace.
     is_ours = earlier.get("made") == _digest(None, _within(out))
     skipped = earlier.get("inputs") == inputs and is_ours and not overwrite
@@ -124,20 +131,24 @@ def _within(path: Path) -> list[Path]:
     return [file for file in files if SCRATCH_SUFFIX not in str(file)]
 
 
-def _files(value: Any, key: str = "") -> Iterator[Path]:
-    """All that a stage reads. A path may come as `name=path`, `path:weight` or `path#task`."""
+def _paths(value: Any, key: str = "") -> Iterator[Path]:
+    """Those that a stage names. One may come as `name=path`, `path:weight` or `path#task`."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _files(item, name.rpartition(".")[2])
+            yield from _paths(item, name.rpartition(".")[2])
     elif isinstance(value, list):
         for item in value:
-            yield from _files(item, key)
+            yield from _paths(item, key)
     elif isinstance(value, str) and (key in PATH_OPTIONS or key == "set"):
         forms = {value, value.partition("=")[2], value.rpartition(":")[0], value.rpartition("#")[0]}
         for path in (Path(form).expanduser() for form in sorted(forms) if form):
             matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-            for each in [path] if path.exists() else sorted(matches):
-                yield from (f for part in collection_files(each) or [each] for f in _within(part))
+            yield from [path] if path.exists() else sorted(matches)
+
+
+def _files(stage: Stage) -> Iterator[Path]:
+    parts = (part for path in _paths(stage) for part in collection_files(path) or [path])
+    return (file for part in parts for file in _within(part))
 
 
 def _digest(content: Any, files: Any) -> str:

@@ -1,7 +1,7 @@
 """The rows that `train` learns from, and those that it is judged on."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -23,7 +23,7 @@ from plmforge.text.cells import class_ids
 from plmforge.text.columns import Columns
 from plmforge.text.duplicates import plain_form
 from plmforge.text.examples import Examples
-from plmforge.text.split import find_groups, hold_out
+from plmforge.text.split import Mask, dev_size, find_groups, hold_out
 from plmforge.text.windows import Text
 
 
@@ -85,7 +85,9 @@ def make_splits(
     *,
     task_given: bool,
     least_dev: int = 0,
+    earlier: Sequence[Splits] = (),
 ) -> Splits:
+    """A text that `earlier` tasks of the same encoder also have stays on the side it has there."""
     config = task_config(examples, base, asked, task_given=task_given)
     examples, labels = usable_rows(examples, config), config.labels
     task, classes = task_for(config, base, examples), classes_of(examples, config)
@@ -95,17 +97,21 @@ def make_splits(
         names = listing((labels[index] for index in lone), 5)
         warn(f"{examples.name}: these labels have one row each, and may be slips: {names}.")
     if dev:
-        dev, forms = usable_rows(dev, config), set(map(plain_form, examples.texts))
+        dev = usable_rows(dev, config)
         if type(task_for(config, base, dev)) is not type(task):
             raise InputError(f"Only one of {examples.name} and {dev.name} has scores.")
-        if repeated := sum(plain_form(text) in forms for text in dev.texts):
+        if repeated := _among(dev, examples.texts).sum():
             warn(f"{dev.name}: {repeated:,} rows repeat a training text, which flatters the score.")
         is_dev = np.arange(len(classes) + len(dev.texts)) >= len(classes)
         examples, classes = examples + dev, np.r_[classes, classes_of(dev, config)]
         how = f"from {dev.name}"
     else:
         groups, seen = find_groups(examples, classes), was_trained_on(base.private, examples.texts)
-        is_dev = hold_out(examples, classes, groups, seen, asked.seed, least_dev)
+        seen |= _among(examples, (each.texts[row] for each in earlier for row in each.train))
+        is_dev = _among(examples, (each.texts[row] for each in earlier for row in each.dev))
+        is_dev = np.isin(groups, groups[is_dev])
+        if is_dev.sum() < dev_size(len(is_dev)) / 2:
+            is_dev |= hold_out(examples, classes, groups, seen, asked.seed, least_dev)
         how = "stratified, duplicates" if classes.any() else "related rows"
         how = "the latest" if examples.columns.time else f"{how} kept together"
         # A class that first appears late must still be learnt.
@@ -124,6 +130,11 @@ def make_splits(
     )
     metric = metric or usual_metric(task, classes[train])
     return Splits(task, metric, examples, classes, train, held_out)
+
+
+def _among(examples: Examples, texts: Iterable[Text]) -> Mask:
+    forms = set(map(plain_form, texts))
+    return np.array([bool(forms) and plain_form(text) in forms for text in examples.texts])
 
 
 def usual_metric(task: Task, classes: Ints) -> str:

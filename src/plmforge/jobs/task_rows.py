@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from plmforge.recipes.fine_tuning import FineTuning
 from plmforge.support.console import note
 from plmforge.support.errors import InputError, listing, unknown
@@ -53,7 +55,7 @@ class TaskRows:
 
 
 def named_files(data: Data) -> dict[str, str]:
-    """Each file under its own name, or under the one in `name=file`."""
+    """Each file under its own name, or under the one in `name=file`. Heads cannot be `train`."""
     files: dict[str, str] = {}
     if not (isinstance(data, list | tuple) and data[1:] and all(map(is_path, data))):
         raise InputError("Several tasks need two files or more, one for each.")
@@ -63,7 +65,7 @@ def named_files(data: Data) -> dict[str, str]:
             name, path = Path(item).name.partition(".")[0], item
         if (name := re.sub(r"\W", "_", name.lower())) in files or not name:
             raise InputError(f"Two tasks are named {name!r}. Name them, as in topics={path}.")
-        files[name] = path
+        files[f"{name}_task" if hasattr(nn.ModuleDict(), name) else name] = path
     return files
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from plmforge.checkpoints.bundle import Bundle
 from plmforge.checkpoints.folder import read_checkpoint, write_bundle
 from plmforge.checkpoints.model import Checkpoint
+from plmforge.checkpoints.one_head import split_name
 from plmforge.compression.budget import rows_needed
 from plmforge.compression.settings import Compression
 from plmforge.inference.model import Model
@@ -121,6 +122,7 @@ def train(
     }
     inputs = [dev, *paths_of(corpora), *(data if isinstance(data, list | tuple) else [data])]
     inputs += [item.partition("=")[2] or item for item in inputs if isinstance(item, str)]
+    inputs += [model] if model and split_name(model)[1] else []  # Its other tasks would be lost.
     with NewFolder(out, overwrite=overwrite, inputs=[*inputs, *own_options.values()]) as folder:
         read = read_tasks(data, options, own_options, asked)
         name, base = _base_model(model, read, asked)
@@ -134,15 +136,17 @@ def train(
                 shrinking = None
         limit = asked.time and asked.time * (TRAINING_SHARE if shrinking else 1)
         deadline = began + (limit or math.inf)
-        split = partial(
-            make_splits, least_dev=2 * rows_needed(shrinking.max_drop) if shrinking else 0
-        )
-        tasks = {
-            key: split(
-                own.examples, own.dev, base, asked.but(metric=own.metric), task_given=own.task_given
+        least, tasks = 2 * rows_needed(shrinking.max_drop) if shrinking else 0, dict[str, Splits]()
+        for key, own in read.items():
+            tasks[key] = make_splits(
+                own.examples,
+                own.dev,
+                base,
+                asked.but(metric=own.metric),
+                task_given=own.task_given,
+                least_dev=least,
+                earlier=list(tasks.values()),
             )
-            for key, own in read.items()
-        }
         splits = next(iter(tasks.values()))
         rounding = seconds_to_round(base.config.network, hardware)
         if rounds := rounding < ROUNDING_SHARE * (limit or math.inf):

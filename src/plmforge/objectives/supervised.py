@@ -18,11 +18,10 @@ from plmforge.nn.network import Network
 from plmforge.objectives import links
 from plmforge.tasks import calibration
 from plmforge.tasks.batches import by_length, make_batch
-from plmforge.tasks.embedding import Retrieval
+from plmforge.tasks.embedding import COSINE_SCALE, Retrieval
 from plmforge.tasks.objective import Score, Term
 from plmforge.tasks.task import Encoded, Metrics, Tallies, Targets, Task
 
-COSINE_SCALE = 20.0
 # The passes of a contrastive batch whose activations are kept. The others run twice.
 KEPT_PASSES = 8
 

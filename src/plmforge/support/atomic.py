@@ -60,6 +60,7 @@ class NewFolder:
         self.name, self.overwrite = path, overwrite
         self.path = Path(path).expanduser().resolve()
         needed = [Path(item).expanduser() for item in inputs if isinstance(item, str | os.PathLike)]
+        needed += [Path(str(item).rpartition("#")[0]) for item in needed if "#" in item.name]
         for item in Path.cwd(), Path.home(), *needed:
             if item.exists() and item.resolve().is_relative_to(self.path):
                 raise InputError(f"--out {path} holds {item}. Name a folder of its own.")

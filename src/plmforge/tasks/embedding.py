@@ -21,6 +21,12 @@ from plmforge.tasks.task import (
 from plmforge.text.windows import Ints, Text
 
 MOST_COSINES = 2**24
+# Cosines times this are logits.
+COSINE_SCALE = 20.0
+
+
+def unit_length(vectors: Floats) -> Scores:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12))
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Similarity(Task):
         return texts, places, np.array([len(text) for text in inputs])
 
     def calibrated(self, raw: Floats) -> Scores:
-        return np.asarray(raw / np.linalg.norm(raw, axis=1, keepdims=True).clip(1e-12))
+        return unit_length(raw)
 
     def targets(self, encoded: Encoded, truths: Sequence[Any]) -> Targets:
         """Its own loss compares the rows. This serves those that compare two sets of vectors."""

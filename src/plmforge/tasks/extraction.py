@@ -1,7 +1,7 @@
 """The sentences that best sum a text up, as BERTSUM chooses them (Liu 2019)."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from plmforge.checkpoints.model import Checkpoint
 from plmforge.tasks.reading import overlap_f1
 from plmforge.tasks.task import Encoded, Metrics, Prediction, Scores, Tallies, Targets, Task
 from plmforge.text.corpus.sentences import split_sentences
@@ -51,7 +50,7 @@ def oracle(text: str, references: tuple[str, ...]) -> list[int]:
 
 @dataclass(frozen=True)
 class Extraction(Task):
-    """Each sentence has its own special tokens, and the first is scored. Segments alternate."""
+    """Each sentence has its own special tokens, and the first is scored."""
 
     marks: tuple[str, str] = ("[CLS]", "[SEP]")
 
@@ -64,26 +63,17 @@ class Extraction(Task):
     def passages(self, inputs: Sequence[Text]) -> tuple[Sequence[Text], Ints, Ints]:
         return super().passages([("".join(self._marked(text)),) for (text,) in inputs])
 
-    def _sentences(self, encoded: Encoded) -> tuple[Ints, list[Ints]]:
-        """Each token's sentence, and for each text the tokens that are scored."""
-        words, numbers, scored = encoded.texts.words, [], []
+    def _scored(self, encoded: Encoded) -> Iterator[Ints]:
+        """For each text, the first token of each sentence."""
+        words, ends = encoded.texts.words, np.cumsum(encoded.sizes)
         assert words is not None
-        ends = np.cumsum(encoded.sizes)
         for (text,), at, end in zip(encoded.inputs, ends - encoded.sizes, ends, strict=True):
             starts, own = [*accumulate(map(len, self._marked(text)), initial=0)], words[at:end]
-            numbers.append((np.searchsorted(starts, own[:, START], "right") - 1).clip(0))
-            scored.append(at + np.flatnonzero(np.isin(own[:, START], starts) & own[:, LEADS]))
-        return np.concatenate(numbers), scored
-
-    def encode(self, model: Checkpoint, inputs: Sequence[Text]) -> Encoded:
-        encoded = super().encode(model, inputs)
-        if model.config.network.encoder.embedding.features.get("segment", 1) > 1:
-            encoded.texts.segments[:] = self._sentences(encoded)[0] % 2
-        return encoded
+            yield at + np.flatnonzero(np.isin(own[:, START], starts) & own[:, LEADS])
 
     def targets(self, encoded: Encoded, truths: Sequence[Any]) -> Targets:
         wanted, weights = np.zeros((2, len(encoded.texts.ids), 1), np.float32)
-        scored = self._sentences(encoded)[1]
+        scored = self._scored(encoded)
         for (text,), tokens, references in zip(encoded.inputs, scored, truths, strict=True):
             weights[tokens] = 1
             wanted[tokens, 0] = np.isin(np.arange(len(tokens)), oracle(text, tuple(references)))
@@ -91,7 +81,7 @@ class Extraction(Task):
 
     def predictions(self, outputs: Scores, encoded: Encoded, top_k: int | None) -> list[Prediction]:
         found = []
-        for (text,), tokens in zip(encoded.inputs, self._sentences(encoded)[1], strict=True):
+        for (text,), tokens in zip(encoded.inputs, self._scored(encoded), strict=True):
             sentences, chosen, used = sentences_of(text), list[int](), set[tuple[str, ...]]()
             for index in np.argsort(-outputs[tokens, 0], kind="stable").tolist():
                 trigrams = _grams(sentences[index], 3)

@@ -18,7 +18,7 @@ MAX_SECONDS, SHARE_OF_TIME = 15, 0.1
 # A fixed estimate of cost, in characters × classes a second, keeps the result repeatable.
 SVM_RATE, CLASSES_AS_COSTLY_AS_READING = 6e7, 30
 MAX_WEIGHTS = 50_000_000
-CANDIDATES, QUERIES_AT_ONCE = 20, 256
+CANDIDATES, QUERIES_AT_ONCE, MOST_POSTINGS = 20, 256, 2000
 CLUSTER_FEATURES = 20_000
 
 
@@ -77,13 +77,13 @@ def with_candidates(examples: Examples) -> Examples:
     judged = len({gain for own in rows.values() for gain in own.values()}) > 1
     if examples.documents or not judged:
         documents = [*dict.fromkeys([*examples.documents, *(d for r in rows.values() for d in r)])]
-        index, queries = (vectorizer := _vectorizer()).fit_transform(documents).T, list(rows)
+        # Without the commonest words, a query's work does not grow with the collection.
+        vectorizer, queries = _vectorizer(max_df=MOST_POSTINGS), list(rows)
+        index = vectorizer.fit_transform(documents).T.tocsr()
         for start in range(0, len(queries), QUERIES_AT_ONCE):
             part = queries[start : start + QUERIES_AT_ONCE]
-            for query, found in zip(
-                part, (vectorizer.transform(part) @ index).toarray(), strict=True
-            ):
-                best = np.argsort(-found, kind="stable")[:CANDIDATES]
+            for query, found in zip(part, vectorizer.transform(part) @ index, strict=True):
+                best = found.indices[np.lexsort((found.indices, -found.data))[:CANDIDATES]]
                 rows[query] = {documents[place]: 0.0 for place in best} | rows[query]
     pairs = [(query, document) for query, own in rows.items() for document in own]
     return replace(

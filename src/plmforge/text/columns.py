@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -33,6 +33,7 @@ USUAL_NAMES |= {"context", "answer", "answers", "choices", "anchor", "passage", 
 NUMBER = re.compile(r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?")
 
 
+@lru_cache(4096)
 def name_key(name: str) -> str:
     """One spelling for `Text Pair`, `text-pair` and `TEXT_PAIR`."""
     folded = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "")
@@ -100,11 +101,6 @@ class ColumnFinder:
             classes = any(self.is_categorical(c) for c in self.present if c not in taken)
             suits = self.is_categorical if classes else self.is_measured
             label = self._choose("label", LABEL_NAMES, suits, taken)
-        if not asked.label and label == "label" and {"input_label", "score"} <= {*self.present}:
-            raise InputError(
-                f"{self.source} looks like predict's output, whose 'label' is the model's own. "
-                "Name the true one with --label-column, such as input_label."
-            )
         if label and label in (*text, pair):
             raise InputError(f"{label!r} cannot be both the text and the label.")
         return Columns(text=text, pair=pair, label=label, group=group, time=time)

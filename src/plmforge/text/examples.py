@@ -8,10 +8,10 @@ from typing import Any
 from plmforge.support.console import note, warn
 from plmforge.support.errors import InputError, listing
 from plmforge.text.cells import cell_text, exact_text
-from plmforge.text.columns import ColumnFinder, Columns
+from plmforge.text.columns import ColumnFinder, Columns, name_key
 from plmforge.text.readers.source import MAX_FIELD_CHARACTERS, Row
 from plmforge.text.tables import Data, Table, is_path, open_table
-from plmforge.text.task_columns import WORD_LISTS, Kind, find_columns, infer_kind
+from plmforge.text.task_columns import WORD_LISTS, Kind, find_columns, infer_task
 from plmforge.text.truths import FALSE, READERS, TRUE, as_structure
 from plmforge.text.windows import Ints, Text
 
@@ -25,7 +25,9 @@ FEWEST_ARTICLES = 10
 
 def row_text(row: Row, columns: Columns, kind: Kind = PLAIN) -> Text:
     read = exact_text if kind in COUNTED else cell_text
-    cells = (as_structure(row.get(n)) if n in WORD_LISTS else row.get(n) for n in columns.text)
+    cells = [row.get(name) for name in columns.text]
+    if kind == "ner" and name_key(columns.text[0]) in WORD_LISTS:
+        cells[0] = as_structure(cells[0])
     first = "\n".join(filter(None, map(read, cells)))
     if not columns.more:
         return (first, read(row.get(columns.pair))) if columns.pair else (first,)
@@ -113,8 +115,14 @@ def read_examples(
     for source in data if several else [data]:
         earlier = examples.columns if examples else trained
         table, finder, wanted = _open(source, asked, earlier)
-        kind = kind or ("embedding" if table.documents else infer_kind(finder, wanted))
+        if not kind:
+            kind, wanted = ("embedding", wanted) if table.documents else infer_task(finder, wanted)
         columns = find_columns(kind, finder, wanted, earlier, labelled=True)
+        if not asked.label and (true := f"input_{columns.label}") in table.columns:
+            raise InputError(
+                f"{table.name} looks like predict's output, whose {columns.label!r} is the model's "
+                f"own. Name the true one with --label-column, such as {true}."
+            )
         evident = asked.text or earlier or kind not in (PLAIN, "multilabel", "regression")
         if not evident and (unused := finder.unused_prose(columns)):
             note(f"{table.name}: not read: {listing(unused)}. See --text-column and --pair-column.")
@@ -126,7 +134,7 @@ def read_examples(
     return examples
 
 
-def _label_cell(row: Row, columns: Columns, kind: Kind) -> Any:
+def _label_cell(row: Row, columns: Columns, kind: Kind, starts: str) -> Any:
     if columns.flags:
         marks = {name: cell_text(row.get(name)).lower() for name in columns.flags}
         if odd := [name for name, mark in marks.items() if mark not in TRUE | FALSE]:
@@ -135,13 +143,14 @@ def _label_cell(row: Row, columns: Columns, kind: Kind) -> Any:
     cell = row.get(columns.label) if columns.label else 1  # A pair without a score is a match.
     if kind == "ner":
         return cell, row.get(columns.text[0])
-    return (cell, row.get("answer_start")) if kind == "qa" else cell
+    return (cell, row.get(starts)) if kind == "qa" else cell
 
 
 def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
     kind, skipped = examples.kind, dict[str, list[int]](text=[], label=[])
     numbers, texts, cells, groups, times = [], [], [], [], []
-    grouping = columns.group or ("title" if kind == "qa" else None)
+    named = {name_key(column): column for column in table.columns}
+    grouping = columns.group or (named.get("title") if kind == "qa" else None)
     has_text = all if kind in ("qa", "embedding", "rerank") else any
     number, before = 0, len(examples.texts)
     try:
@@ -153,7 +162,7 @@ def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
             else:
                 numbers.append(number)
                 texts.append(text)
-                cells.append(_label_cell(row, columns, kind))
+                cells.append(_label_cell(row, columns, kind, named.get("answer_start", "")))
                 groups.append(cell_text(row.get(grouping or "")))
                 times.append(cell_text(row.get(columns.time or "")))
         if not columns.group and len(set(groups)) < FEWEST_ARTICLES:

@@ -46,6 +46,7 @@ NAMES = {
 CHOICES = re.compile(r"choices|options|endings|(choice|option|ending|answer)_?(\d+|[a-h])|[a-h]")
 NEGATIVES = re.compile(r"(hard_)?(negatives?|neg)(_?\d+)?")
 WORD_LISTS = "tokens", "words"
+PLURALS = "labels", "tags", "categories", "topics", "genres"
 OTHER_SPELLINGS = {"multi_label": "multilabel", "embeddings": "embedding", "reranking": "rerank"}
 
 
@@ -56,11 +57,11 @@ def kind_name(spelling: str) -> Kind:
     return name  # type: ignore[no-any-return]
 
 
-def _usual(kind: str, finder: ColumnFinder, asked: Columns) -> Columns:
+def _usual(kind: str, finder: ColumnFinder, asked: Columns, *, labelled: bool = True) -> Columns:
     """What was asked for, and the rest by the task's usual names."""
     texts, pairs, labels = (names.split() for names in NAMES.get(kind, ("", "", "")))
     label = asked.label or finder.first_of(labels, asked.names())
-    if kind == "ner" and label and _holds_tags(finder, finder.first_of([label])):
+    if kind == "ner" and labelled and label and _holds_tags(finder, finder.first_of([label])):
         texts = [*WORD_LISTS, *texts]
     pattern = {"choice": CHOICES, "embedding": NEGATIVES, "rerank": NEGATIVES}.get(kind)
     more = tuple(c for c in finder.present if pattern and pattern.fullmatch(name_key(c)))
@@ -79,8 +80,13 @@ def _usual(kind: str, finder: ColumnFinder, asked: Columns) -> Columns:
 def _flags(finder: ColumnFinder, asked: Columns) -> tuple[str, ...]:
     if asked.label or finder.first_of(LABEL_NAMES):
         return ()
-    values = {c: {str(cell).strip().lower() for cell in finder.cells(c)} for c in finder.present}
-    flags = tuple(c for c, seen in values.items() if seen and seen <= TRUE | FALSE)
+
+    def is_flag(column: str) -> bool:
+        """A few other cells are slips, which the full reading names."""
+        marks = [str(cell).strip().lower() in TRUE | FALSE for cell in finder.cells(column)]
+        return sum(marks) > 0.9 * len(marks)
+
+    flags = tuple(filter(is_flag, finder.present))
     return flags if len(flags) > 1 else ()
 
 
@@ -93,7 +99,8 @@ def find_columns(
         pair, label = (finder.first_of([name or ""]) for name in (trained.pair, trained.label))
         asked = asked.but(text=trained.text, pair=asked.pair or pair, label=asked.label or label)
         asked = asked.but(text=()) if kind == "ner" and finder.first_of(WORD_LISTS) else asked
-    usual, flags = _usual(kind, finder, asked), _flags(finder, asked) * (kind == "multilabel")
+    usual = _usual(kind, finder, asked, labelled=labelled)
+    flags = _flags(finder, asked) if kind == "multilabel" else ()
     if kind in ("qa", "embedding", "rerank") and not (usual.text and usual.pair):
         first, second = (names.split()[0] for names in NAMES[kind][:2])
         raise InputError(
@@ -116,7 +123,7 @@ def find_columns(
     found = finder.find(usual, as_trained, labelled=by_content)
     if found.pair and kind in ("ner", "extract"):
         raise InputError(f"{kind} reads single texts, so it takes no --pair-column.")
-    return found.but(more=usual.more, flags=flags)
+    return found.but(more=usual.more if labelled or kind == "choice" else (), flags=flags)
 
 
 def _holds_tags(finder: ColumnFinder, column: str | None) -> bool:
@@ -135,29 +142,51 @@ def _holds_spans(finder: ColumnFinder, column: str | None) -> bool:
     )
 
 
-def infer_kind(finder: ColumnFinder, asked: Columns) -> Kind:
+def infer_task(finder: ColumnFinder, asked: Columns) -> tuple[Kind, Columns]:
+    """The kind, and `asked` with the label column if its values decided that."""
+    if kind := _kind_of_columns(finder, asked):
+        return kind, asked
+    label = str(finder.find(asked, labelled=True).label)
+    return _kind_of_labels(finder, label), asked.but(label=label)
+
+
+def _offers_choices(finder: ColumnFinder, found: Columns) -> bool:
+    if not (found.label and found.more):
+        return False
+    if len(found.more) == 1:
+        cells = finder.cells(found.more[0])
+        return bool(cells) and isinstance(as_structure(cells[0]), list | dict)
+    asks = finder.first_of(["question"]) or name_key(found.label).startswith("answer")
+    plain = (finder.is_measured(c) or finder.is_categorical(c, most=0.2) for c in found.more)
+    return bool(asks) or not any(plain)
+
+
+def _kind_of_columns(finder: ColumnFinder, asked: Columns) -> Kind | None:
     choice, qa, ner, search = (_usual(k, finder, asked) for k in ("choice", "qa", "ner", "rerank"))
-    lists = [c for c in choice.more if name_key(c) in ("choices", "options", "endings")]
-    if choice.label and (lists or (choice.more[1:] and not _flags(finder, asked))):
+    if _offers_choices(finder, choice):
         return "choice"
     if qa.text and qa.pair and qa.label and name_key(qa.label).startswith("answer"):
-        return "classification" if finder.is_categorical(qa.label, most=0.05) else "qa"
-    label = finder.first_of([ner.label or ""])
-    if label and (_holds_spans(finder, label) or _holds_tags(finder, label)):
+        answers = {str(cell).strip().lower() for cell in finder.cells(qa.label)}
+        return None if answers and answers <= TRUE | FALSE | {"maybe"} else "qa"
+    spans = finder.first_of([ner.label or ""])
+    if spans and (_holds_spans(finder, spans) or _holds_tags(finder, spans)):
+        other = not asked.label and finder.first_of(sorted(LABEL_NAMES), [spans])
+        if other and finder.is_categorical(other) and isinstance(finder.cells(other)[0], str | int):
+            raise InputError(
+                f"{finder.source} has both classes in {other!r} and entities in {spans!r}. Choose "
+                "with --label-column."
+            )
         return "ner"
-    if search.text and search.pair:
+    if search.text and search.pair and not finder.is_measured(search.pair):
         others = [c for c in finder.present if c not in search.names()]
         classes = any(map(finder.is_categorical, [search.pair, *others]))
         named = finder.first_of(LABEL_NAMES) or any(map(finder.is_measured, others))
-        if not search.label and (
-            name_key(search.pair) in ("positive", "pos") or not (named or classes)
-        ):
+        matches = name_key(search.pair) in ("positive", "pos") and finder.is_prose(search.pair)
+        if not search.label and (matches or not (named or classes)):
             return "embedding"
         if name_key(search.text[0]) == "query" and finder.is_measured(search.label or ""):
             return "rerank"
-    if _flags(finder, asked):
-        return "multilabel"
-    return _kind_of_labels(finder, str(finder.find(asked, labelled=True).label))
+    return "multilabel" if _flags(finder, asked) else None
 
 
 def _kind_of_labels(finder: ColumnFinder, column: str) -> Kind:
@@ -183,4 +212,6 @@ def _kind_of_labels(finder: ColumnFinder, column: str) -> Kind:
             "a tag on each line, and a blank line after each sentence."
         )
     many = sum(counts[label] for label in joined) > 0.02 * counts.total()
-    return "multilabel" if many or (joined and name_key(column) == "labels") else "classification"
+    uses = Counter(name for names in parts.values() for name in names)
+    recur = any(names[1:] and min(map(uses.__getitem__, names)) > 1 for names in parts.values())
+    return "multilabel" if many or (recur and name_key(column) in PLURALS) else "classification"

@@ -196,7 +196,9 @@ def _answer(context: str, answer: Any, near: Any) -> tuple[int, int]:
     if start is not None and start >= 0 and context.startswith(text, start):
         return start, start + len(text)
     spaced = r"\s+".join(map(re.escape, text.split()))
-    for pattern in rf"(?<!\w){spaced}(?!\w)", rf"(?i)(?<!\w){spaced}(?!\w)", f"(?i){spaced}":
+    whole = rf"(?<!\w){spaced}(?!\w)"
+    # The last is for scripts without spaces.
+    for pattern in whole, f"(?i){whole}", f"(?i)(?<![a-z]){spaced}(?![a-z])":
         if found := [match.span() for match in re.finditer(pattern, context)]:
             return min(found, key=lambda span: abs(span[0] - (start or 0)))
     raise ValueError(f"the answer {text!r:.60} is not in its context. Copy it from there")
