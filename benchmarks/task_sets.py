@@ -11,7 +11,8 @@ from benchmarks.sets import read_split
 SPLITS = ("train", "dev", "test")
 MAX_DEV_ROWS = 1000
 CANDIDATES = 20
-LONG = ("qa", "choice")
+# The most dev and test rows of the tasks whose rows are long.
+HELD_OUT = {"qa": (150, 500), "choice": (80, 300)}
 
 Splits = dict[str, list[dict]]
 
@@ -75,7 +76,7 @@ def _judged(folder: Path) -> Splits:
     queries = json_lines(folder / "queries.jsonl.gz")
     rows = [{"query": q["text"], "relevant": relevant[q["id"]]} for q in queries]
     random.Random(0).shuffle(rows)
-    return {"train": rows[90:], "dev": rows[:25], "test": rows[25:90]}
+    return {"train": rows[90:], "dev": rows[:10], "test": rows[25:75]}
 
 
 def _pairs(folder: Path) -> Splits:
@@ -122,7 +123,7 @@ def prepare(data: Path, name: str, task: str, work: Path, most: int) -> str:
         splits = {split: json_lines(folder / f"{split}.jsonl.gz") for split in SPLITS}
     else:
         splits = (_tagged if task == "ner" else _tables)(folder)
-    for split, count in ("train", most), ("dev", MAX_DEV_ROWS // (3 if task in LONG else 1)):
+    for split, count in zip(SPLITS, (most, *HELD_OUT.get(task, (MAX_DEV_ROWS, 10**6))), strict=True):
         rows = splits[split]
         if source == "cranfield":  # A query's rows stay together.
             splits[split] = rows[: count if split == "train" else None]

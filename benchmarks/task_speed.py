@@ -60,8 +60,8 @@ def budget(harness: Harness, data: Path) -> None:
     for task, name in COMPRESSED.items():
         names, converted = _source(harness, data, task)
         whole, out = prepare(data, name, task, harness.work, 10**6), f"{names['model']}-small"
-        files = {"data": f"{whole}/train.jsonl", "dev": f"{whole}/dev.jsonl"}
-        made = harness.run("task_speed.compress", model=names["model"], out=out, **files)
+        files = [f"{whole}/train.jsonl", f"{whole}/dev.jsonl"]
+        made = harness.run("task_speed.compress", model=names["model"], out=out, data=files)
         [chosen] = [each for each in made["candidates"] if each["chosen"]]
         peers = [
             harness.run("task_speed.peer", name=n, converted=converted, **names) for n in PEERS

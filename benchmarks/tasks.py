@@ -9,7 +9,7 @@ from benchmarks.harness import Harness, Result, print_table
 from benchmarks.task_sets import prepare
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-SEARCH_SHARE = 4
+SEARCH_SHARE, DIVERGED = 4, 10
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ PLANS = [
     Plan("stsb", "regression", 1500, 4, 16, model=RERANKER),
     Plan("goemotions", "multilabel", 3000, 4, 32),
     Plan("stsb", "embedding", 1500, 4, 16, (1e-5, 3e-5, 1e-4)),
-    Plan("cranfield", "retrieval", 300, 3, 32, (2e-5, 6e-5, 2e-4)),
-    Plan("squad2, answerable", "qa", 700, 2, 12),
-    Plan("dream", "choice", 200, 3, 8, (2e-5, 6e-5, 2e-4)),
-    Plan("cranfield", "rerank", 600, 2, 16, (1e-5, 3e-5, 1e-4), RERANKER),
+    Plan("cranfield", "retrieval", 256, 3, 32, (2e-5, 6e-5, 2e-4)),
+    Plan("squad2, answerable", "qa", 600, 2, 12, model=RERANKER),
+    Plan("dream", "choice", 150, 3, 8, (2e-5, 6e-5, 2e-4), RERANKER),
+    Plan("cranfield", "rerank", 500, 2, 16, (1e-5, 3e-5, 1e-4), RERANKER),
     Plan("ncbi_disease", "ner", 1500, 3, 16),
 ]
 
@@ -48,8 +48,12 @@ def peer(harness: Harness, data: Path, plan: Plan, machine: dict, seeds: int) ->
         names = {"folder": folder, "task": plan.task, "model": plan.model}
         return harness.run(f"{side}.accuracy", **names, **settings, **machine, **more)
 
-    few = plan.rows // SEARCH_SHARE
-    lr = max(plan.rates, key=lambda lr: trained(few, lr, 0, search=True)["dev"])
+    trials = {lr: trained(plan.rows // SEARCH_SHARE, lr, 0, search=True)["dev"] for lr in plan.rates}
+    # Short runs that tie have not begun to learn, and the highest rate begins first.
+    ranked = sorted(trials, key=lambda lr: (round(trials[lr], 1), lr), reverse=True)
+    # A rate that suits the short run may diverge in the long one.
+    holds = (lr for lr in ranked if trained(plan.rows, lr, 0)["dev"] > trials[lr] - DIVERGED)
+    lr = next(holds, ranked[0])
     return [trained(plan.rows, lr, seed) for seed in range(seeds)]
 
 

@@ -21,6 +21,7 @@ from plmforge.tasks.embedding import Retrieval, Similarity
 from plmforge.tasks.kinds import task_for
 from plmforge.text.columns import Columns
 from plmforge.text.examples import read_examples
+from plmforge.training import warm_start
 from plmforge.training.strategy import Accumulate
 from tests.helpers import FAMILIES, open_network, reference_inputs, save_reference, sentence
 from tests.task_rows import MAKERS, task_rows
@@ -257,3 +258,10 @@ def test_regression_goes_on_at_any_scale(trained, factor):
     rows = [row | {"label": factor * row["label"]} for row in task_rows("regression", 90, seed=4)]
     report = plmforge.train(rows, model=trained("regression"), out="a", epochs=1).report
     assert report["metrics"]["r2"] > 0.9
+
+
+def test_dev_rows_may_share_their_texts(base, monkeypatch):
+    monkeypatch.setattr(warm_start, "CHUNK_TOKENS", 50)
+    rows = [row | {"positive": f"soup {i % 3}"} for i, row in enumerate(task_rows("embedding", 60))]
+    report = plmforge.train(rows[:40], dev=rows[40:], model=base, out="a", set={"keep": "last"}).report
+    assert report["rows"]["dev"] == 20

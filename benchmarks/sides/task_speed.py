@@ -84,6 +84,6 @@ def ours(task: str, model: str, folder: str, precision: str = "auto") -> Result:
     }
 
 
-def compress(model: str, data: str, dev: str, out: str, **options) -> Result:
-    report = plmforge.compress(model, data, dev=dev, out=out, overwrite=True, **options).report
+def compress(model: str, data: list[str], out: str, **options) -> Result:
+    report = plmforge.compress(model, data, out=out, overwrite=True, **options).report
     return {"seconds": report["seconds"], "candidates": report["compression"]["candidates"]}

@@ -17,7 +17,7 @@ from benchmarks.task_sets import json_lines
 from plmforge.tasks.extraction import rouge, sentences_of
 
 BERT, DISTILBERT = "google-bert/bert-base-uncased", "distilbert/distilbert-base-uncased"
-DEV_ROWS, TEST_ROWS, UNLABELLED_ROWS = 200, 1000, 300
+DEV_ROWS, TEST_ROWS, UNLABELLED_ROWS = 100, 600, 200
 SCRATCH = tempfile.TemporaryDirectory()
 
 

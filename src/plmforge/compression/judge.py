@@ -142,7 +142,9 @@ class Judge:
         ladder = [(teacher, 0.0)] * (teacher.fits and teacher is not self.source)
         if winner not in (self.source, teacher):
             shares = [factor * winner.passed + more for factor, more in RESERVES if reserves]
-            ladder += [(sibling, 0.0) for sibling in first.cautious if sibling.fits]
+            earlier = self.candidates[: self.candidates.index(first)]
+            larger = first.cautious if reserves else [c for c in earlier if c not in (self.source, teacher)]
+            ladder += [(sibling, 0.0) for sibling in larger if sibling.fits]
             ladder += [(first, s) for s in shares if self.pays(first, s)] + [(first, winner.passed)]
 
         @cache

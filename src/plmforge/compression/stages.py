@@ -102,9 +102,10 @@ class Stages:
         judge = self.judge
         if time.monotonic() + self.shop.replayed_seconds > self.deadline:
             return True
+        if not self.shop.settings.fallback:
+            return not student.fits  # It gets the rest of the time, in which to catch up.
         own_time = judge.teacher.texts_per_second / student.texts_per_second
-        passed = judge.share_to_pass(student) if self.shop.settings.fallback else 0
-        return own_time / 2 < EXTRA_PASSED * passed
+        return own_time / 2 < EXTRA_PASSED * judge.share_to_pass(student)
 
     def _sparsify(self, start: Checkpoint) -> Checkpoint:
         sparsity = self.shop.settings.sparsity

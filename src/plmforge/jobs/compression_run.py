@@ -32,7 +32,7 @@ from plmforge.jobs.splits import usual_metric
 from plmforge.jobs.starting_student import fitted_student, published_student
 from plmforge.jobs.study import Study, plan_study, unlabelled_texts
 from plmforge.objectives.supervised import Classifying
-from plmforge.recipes.compression import DEFAULT_METHOD
+from plmforge.recipes.compression import DEFAULT_METHOD, FINER_SPEEDUPS, METHODS
 from plmforge.recipes.pretraining import nominal_speed
 from plmforge.support.atomic import PathLike
 from plmforge.support.console import note
@@ -81,7 +81,9 @@ class CompressionRun:
         assert task
         check_method(self.method, settings, source.described, task.kind, student)
         if task.kind not in ("classification", "ner"):  # No other has a measure of its doubt.
-            settings = self.settings = settings.but(fallback=False)
+            finer = settings.fallback and settings.speedups == METHODS[DEFAULT_METHOD]["speedups"]
+            speedups = FINER_SPEEDUPS if finer else settings.speedups
+            settings = self.settings = settings.but(fallback=False, speedups=speedups)
         start = read_checkpoint(student) if student else None
         memories = [source.private, start.private if start else {}]
         affordable = JUDGING_SHARE * self._affordable_tokens() * CHARACTERS_A_TOKEN

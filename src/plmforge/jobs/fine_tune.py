@@ -23,6 +23,7 @@ from plmforge.nn.network import Network
 from plmforge.recipes.fine_tuning import FineTuning, with_defaults
 from plmforge.support.console import note
 from plmforge.support.hardware import Hardware
+from plmforge.tasks.embedding import Retrieval
 from plmforge.tasks.objective import Score
 from plmforge.training.loop import Loop, Outcome
 from plmforge.training.resume import FREE_SETTINGS, RunStore
@@ -61,7 +62,7 @@ class FineTune:
             asked,
             given,
             starts[0].config.network.encoder,
-            parts[0].rows.kind,
+            "search" if isinstance(parts[0].task, Retrieval) else parts[0].rows.kind,
             sum(map(len, self.rows)),
             self.tokens,
             self.dev_tokens,

@@ -216,6 +216,7 @@ def _base_model(
 ) -> tuple[PathLike, Checkpoint]:
     texts = [text for own in read.values() for text in own.examples.texts]
     use = "cloze" if asked.cloze else read[""].examples.kind if "" in read else ""
+    use = "scored pairs" if use == "regression" and len(texts[0]) > 1 else use
     name, reason = (asked_for, "as asked") if asked_for else choose_base_model(texts, use)
     base = read_checkpoint(name)
     licence = f" (licence {base.origin.licence or 'not stated'})" if base.origin else ""

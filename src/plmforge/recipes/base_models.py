@@ -15,7 +15,7 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # These have learnt their task from far more rows than most users have. They are Apache-2.0 too.
 ENGLISH_FOR = {
     "qa": "distilbert/distilbert-base-cased-distilled-squad",
-    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    **dict.fromkeys(["rerank", "choice", "scored pairs"], "cross-encoder/ms-marco-MiniLM-L6-v2"),
     "cloze": "distilbert/distilbert-base-uncased",
 }
 ENGLISH_TOKENS, ENGLISH_WORK = 30_522, 6 * 12 * 384**2

@@ -9,6 +9,8 @@ from plmforge.support.errors import unknown
 from plmforge.support.overrides import nested
 
 DEFAULT_METHOD = "auto"
+# For a task without a fallback, which would make up for a student that is a little too small.
+FINER_SPEEDUPS = (2.2, 3.3, 5, 8)
 
 TAUGHT: Recipe = {"losses.labels": 0.5, "losses.outputs": 1}
 FROM_SCRATCH: Recipe = {"lr": 7e-4, "epochs": 20}

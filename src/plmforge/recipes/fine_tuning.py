@@ -30,13 +30,14 @@ class Habit:
 
 HABITS = {
     "classification": Habit(),
-    "multilabel": Habit(epochs=(2, 8), steps=400),
-    "regression": Habit(epochs=(2, 8), steps=400),
+    "multilabel": Habit(pace=1.5, epochs=(2, 8), steps=250),
+    "regression": Habit(epochs=(2, 8), steps=150),
     "ner": Habit(pace=2, epochs=(2, 8), steps=220),
-    "qa": Habit(epochs=(1, 4), steps=150, batch_size=8),
-    "choice": Habit(epochs=(1, 4), steps=80, batch_size=4),
-    "embedding": Habit(pace=0.4, epochs=(1, 4), steps=100, batch_size=32),
-    "rerank": Habit(pace=0.3, epochs=(1, 3), steps=60),
+    "qa": Habit(pace=2, epochs=(1, 4), steps=100, batch_size=8),
+    "choice": Habit(epochs=(1, 4), steps=60, batch_size=4),
+    "embedding": Habit(pace=0.18, epochs=(1, 4), steps=24, batch_size=16),
+    "search": Habit(pace=0.4, epochs=(1, 4), steps=24, batch_size=16),
+    "rerank": Habit(pace=0.3, epochs=(1, 3), steps=40),
     "extract": Habit(pace=0.5, epochs=(1, 4), steps=150, batch_size=8),
 }
 

@@ -40,6 +40,8 @@ def spread_over_classes(classes: Ints, rows: Ints, seed: int) -> Ints:
 
 def read_features(task: Supervised, rows: Ints, deadline: float = math.inf) -> Tensor:
     """Features of as many of the first rows as time allows, and of every class at least."""
+    if not task.network.config.head:
+        return task.features(rows)  # Its rows share texts, which chunks would repeat.
     chunks, done = [], 0
     least = np.count_nonzero(task.counts) if isinstance(task, Classifying) else 1
     with progress("Reading the texts") as show:
