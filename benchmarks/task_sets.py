@@ -123,7 +123,9 @@ def prepare(data: Path, name: str, task: str, work: Path, most: int) -> str:
         splits = {split: json_lines(folder / f"{split}.jsonl.gz") for split in SPLITS}
     else:
         splits = (_tagged if task == "ner" else _tables)(folder)
-    for split, count in zip(SPLITS, (most, *HELD_OUT.get(task, (MAX_DEV_ROWS, 10**6))), strict=True):
+    for split, count in zip(
+        SPLITS, (most, *HELD_OUT.get(task, (MAX_DEV_ROWS, 10**6))), strict=True
+    ):
         rows = splits[split]
         if source == "cranfield":  # A query's rows stay together.
             splits[split] = rows[: count if split == "train" else None]

@@ -48,7 +48,9 @@ def peer(harness: Harness, data: Path, plan: Plan, machine: dict, seeds: int) ->
         names = {"folder": folder, "task": plan.task, "model": plan.model}
         return harness.run(f"{side}.accuracy", **names, **settings, **machine, **more)
 
-    trials = {lr: trained(plan.rows // SEARCH_SHARE, lr, 0, search=True)["dev"] for lr in plan.rates}
+    trials = {
+        lr: trained(plan.rows // SEARCH_SHARE, lr, 0, search=True)["dev"] for lr in plan.rates
+    }
     # Short runs that tie have not begun to learn, and the highest rate begins first.
     ranked = sorted(trials, key=lambda lr: (round(trials[lr], 1), lr), reverse=True)
     # A rate that suits the short run may diverge in the long one.

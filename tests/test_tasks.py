@@ -263,5 +263,7 @@ def test_regression_goes_on_at_any_scale(trained, factor):
 def test_dev_rows_may_share_their_texts(base, monkeypatch):
     monkeypatch.setattr(warm_start, "CHUNK_TOKENS", 50)
     rows = [row | {"positive": f"soup {i % 3}"} for i, row in enumerate(task_rows("embedding", 60))]
-    report = plmforge.train(rows[:40], dev=rows[40:], model=base, out="a", set={"keep": "last"}).report
+    report = plmforge.train(
+        rows[:40], dev=rows[40:], model=base, out="a", set={"keep": "last"}
+    ).report
     assert report["rows"]["dev"] == 20

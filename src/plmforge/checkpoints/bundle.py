@@ -25,7 +25,7 @@ Graph = tuple[bytes, list[str]]
 class Fallback:
     """A larger model that answers for the texts whose best score is below `sureness`."""
 
-    bundle: "Bundle"
+    bundle: Bundle
     sureness: float
 
 
@@ -41,7 +41,7 @@ class Bundle:
     graphs: dict[str, Graph] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Bundle":
+    def of(cls, checkpoint: Checkpoint) -> Bundle:
         floats = {name: t.detach().float().cpu().numpy() for name, t in checkpoint.weights.items()}
         private = {name: tensor.cpu().numpy() for name, tensor in checkpoint.private.items()}
         return cls(replace(checkpoint, weights={}, private={}, spare={}), floats, private)
@@ -65,7 +65,7 @@ class Bundle:
         more = self.int8 if precision == "int8" else restored(self.int8, self.floats)
         return ChainMap[str, NDArray[Any]](self.floats, more)  # type: ignore[arg-type]
 
-    def compact(self) -> "Bundle":
+    def compact(self) -> Bundle:
         rounded = {name.removesuffix("int8") + "weight" for name in self.int8}
         return replace(self, floats={k: self.floats[k] for k in self.floats if k not in rounded})
 
@@ -90,7 +90,7 @@ def restored(int8: Arrays, floats: Mapping[str, Any]) -> dict[str, NDArray[np.fl
     return matrices
 
 
-def as_tensors(arrays: Arrays) -> dict[str, "Tensor"]:
+def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
     import torch
 
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -36,7 +36,7 @@ class Family:
         """Whether its heads for tokens are like its classifier. Others are a bare matrix."""
         return self.dialect == "modernbert"
 
-    def for_task(self, kind: str | None) -> "Family":
+    def for_task(self, kind: str | None) -> Family:
         """With the names that this task's class gives to the head."""
         names = {}
         if kind in ("ner", "extract", "qa") and not self.norms_tokens:

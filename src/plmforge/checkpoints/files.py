@@ -70,7 +70,7 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]], **metadata: str
         raise OSError(f"{path} cannot be written: {error}") from error
 
 
-def read_tensors(path: Path) -> dict[str, "Tensor"]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
     import torch
     from safetensors.torch import load_file
 
@@ -89,7 +89,7 @@ def read_tensors(path: Path) -> dict[str, "Tensor"]:
     return content
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], **metadata: str) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     """NumPy has no bf16, so such tensors are widened."""
     from torch import bfloat16
 
@@ -97,7 +97,7 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], **metadata: str) 
     write_arrays(path, {name: t.detach().cpu().numpy() for name, t in wide.items()}, **metadata)
 
 
-def read_weights(folder: Path) -> dict[str, "Tensor"]:
+def read_weights(folder: Path) -> dict[str, Tensor]:
     for name in WEIGHT_FILES:
         if (folder / name).exists():
             return read_tensors(folder / name)

@@ -116,15 +116,15 @@ class Origin(Value):
 @dataclass
 class Checkpoint:
     config: ModelConfig
-    weights: dict[str, "Tensor"]
+    weights: dict[str, Tensor]
     tokenizer: Tokenizer
     origin: Origin | None
     """A model that was trained from scratch has none."""
     record: dict[str, Any] = field(default_factory=dict)
     """The settings and scores of the run that made it."""
-    private: dict[str, "Tensor"] = field(default_factory=dict)
+    private: dict[str, Tensor] = field(default_factory=dict)
     """What it remembers of its training, for further training. Never exported."""
-    spare: dict[str, "Tensor"] = field(default_factory=dict)
+    spare: dict[str, Tensor] = field(default_factory=dict)
     """Tensors of a published model that we do not run, under their published names."""
     published_config: dict[str, Any] = field(default_factory=dict)
 
@@ -172,7 +172,7 @@ def usual_overlap(task: TaskConfig, window: int) -> int:
 
 
 def check_weights(
-    wanted: Mapping[str, tuple[int, ...]], found: Mapping[str, "Tensor"], source: object
+    wanted: Mapping[str, tuple[int, ...]], found: Mapping[str, Tensor], source: object
 ) -> None:
     """Refuse tensors that are missing, left over or misshapen."""
     if missing := sorted(wanted.keys() - found.keys()):

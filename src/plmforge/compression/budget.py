@@ -40,7 +40,7 @@ class Drop:
     """The drop to expect from so much disagreement."""
 
     @classmethod
-    def between(cls, subject: Subject, ours: Scores, theirs: Scores, rows: Ints) -> "Drop":
+    def between(cls, subject: Subject, ours: Scores, theirs: Scores, rows: Ints) -> Drop:
         """Only rows on which they differ add variance: each by the change that it makes alone."""
         reference, units = subject.score(theirs, rows), subject.units(theirs)
         differing, count = np.unique(units[subject.differ(ours, theirs)]), len(np.unique(units))

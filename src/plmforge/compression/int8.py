@@ -59,10 +59,10 @@ class Seen:
     count: int
 
     @classmethod
-    def of(cls, x: Tensor) -> "Seen":
+    def of(cls, x: Tensor) -> Seen:
         return cls(x.amin(0), x.amax(0), x.sum(0), x.square().sum(0), len(x))
 
-    def __add__(self, other: "Seen") -> "Seen":
+    def __add__(self, other: Seen) -> Seen:
         low, high = self.low.minimum(other.low), self.high.maximum(other.high)
         sums = self.total + other.total, self.squares + other.squares
         return Seen(low, high, *sums, self.count + other.count)
@@ -77,7 +77,7 @@ class Rounding:
     zero: int
 
     @classmethod
-    def of(cls, seen: Seen, smoothing: Tensor | None) -> "Rounding":
+    def of(cls, seen: Seen, smoothing: Tensor | None) -> Rounding:
         factor = 1 if smoothing is None else smoothing
         low = min(0.0, float((seen.low * factor).min())) * HEADROOM
         high = max(1e-6, float((seen.high * factor).max())) * HEADROOM

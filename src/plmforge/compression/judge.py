@@ -34,11 +34,11 @@ class Candidate:
     texts_per_second: float
     latency_ms: float
     fits: bool
-    student: "Candidate | None" = None
+    student: Candidate | None = None
     """The model that answers first, if there is a fallback."""
     passed: float = 0.0
     """The share of the texts that reach the fallback."""
-    cautious: tuple["Candidate", ...] = ()
+    cautious: tuple[Candidate, ...] = ()
     """The same weights with later exits, the latest first."""
 
 
@@ -143,7 +143,11 @@ class Judge:
         if winner not in (self.source, teacher):
             shares = [factor * winner.passed + more for factor, more in RESERVES if reserves]
             earlier = self.candidates[: self.candidates.index(first)]
-            larger = first.cautious if reserves else [c for c in earlier if c not in (self.source, teacher)]
+            larger = (
+                first.cautious
+                if reserves
+                else [c for c in earlier if c not in (self.source, teacher)]
+            )
             ladder += [(sibling, 0.0) for sibling in larger if sibling.fits]
             ladder += [(first, s) for s in shares if self.pays(first, s)] + [(first, winner.passed)]
 

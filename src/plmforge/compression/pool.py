@@ -52,7 +52,7 @@ class Pool:
         return {str(index): tensor for index, tensor in enumerate(tensors)}
 
     @classmethod
-    def restored(cls, state: dict[str, Tensor]) -> "Pool":
+    def restored(cls, state: dict[str, Tensor]) -> Pool:
         *parts, labelled, vectors, outputs = (state[str(i)].clone() for i in range(len(state)))
         return cls(
             Windows.of(*(part.numpy() for part in parts)), labelled.numpy(), vectors, outputs

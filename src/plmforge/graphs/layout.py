@@ -18,7 +18,7 @@ class GraphLayout:
     trace: Trace | None = None
 
     @classmethod
-    def of_mask(cls, mask: Symbol, features: Mapping[str, Symbol]) -> "GraphLayout":
+    def of_mask(cls, mask: Symbol, features: Mapping[str, Symbol]) -> GraphLayout:
         """From a padded batch. `mask.nonzero()` packs anything else of its shape."""
         tokens = mask.nonzero()
         return cls(
@@ -60,10 +60,10 @@ class GraphLayout:
         tokens = self.graph.op("Range", 0, self.sequences.op("Size"), 1)
         return tokens - self.starts.take(self.sequences)
 
-    def traced(self, trace: Trace | None) -> "GraphLayout":
+    def traced(self, trace: Trace | None) -> GraphLayout:
         return replace(self, trace=trace)
 
-    def select(self, tokens: Symbol) -> "GraphLayout":
+    def select(self, tokens: Symbol) -> GraphLayout:
         sequences = self.sequences.take(tokens)
         ones = self.graph.op("Expand", 1, sequences.op("Shape"))
         return replace(
@@ -74,7 +74,7 @@ class GraphLayout:
             features={},
         )
 
-    def only(self, sequences: Symbol) -> tuple[Symbol, "GraphLayout"]:
+    def only(self, sequences: Symbol) -> tuple[Symbol, GraphLayout]:
         """The tokens of some sequences, and their layout."""
         flags = self.real.take(sequences)
         tokens = packed(self.slots.take(sequences), flags.nonzero())

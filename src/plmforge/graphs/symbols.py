@@ -26,7 +26,7 @@ TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 class Symbol:
     """Stands for `[rows, heads × width]`, or for any tensor where `width` is 0."""
 
-    graph: "Builder"
+    graph: Builder
     name: str
     width: int = 0
     heads: int = 1
@@ -39,42 +39,42 @@ class Symbol:
     ) -> Any:
         return TORCH_FUNCTIONS[function](*args, **kwargs or {})
 
-    def op(self, kind: str, *others: Any, **attributes: Any) -> "Symbol":
+    def op(self, kind: str, *others: Any, **attributes: Any) -> Symbol:
         """A node whose first input this is."""
         return replace(self, name=self.graph.op(kind, self, *others, **attributes).name)
 
-    def __add__(self, other: Any) -> "Symbol":
+    def __add__(self, other: Any) -> Symbol:
         if isinstance(other, int) and not other:
             return self
         # Sum keeps the runtime from fusing a norm with the Add before it, which is far slower.
         return self.op("Sum" if self.width and getattr(other, "width", 0) else "Add", other)
 
-    def __sub__(self, other: Any) -> "Symbol":
+    def __sub__(self, other: Any) -> Symbol:
         return self.op("Sub", other)
 
-    def __mul__(self, other: Any) -> "Symbol":
+    def __mul__(self, other: Any) -> Symbol:
         return self.op("Mul", other)
 
-    def take(self, rows: Any) -> "Symbol":
+    def take(self, rows: Any) -> Symbol:
         return self.op("Gather", rows)
 
-    def expanded(self, *axes: int) -> "Symbol":
+    def expanded(self, *axes: int) -> Symbol:
         return self.op("Unsqueeze", list(axes))
 
-    def cast(self, kind: int) -> "Symbol":
+    def cast(self, kind: int) -> Symbol:
         return self.op("Cast", to=kind)
 
-    def nonzero(self) -> "Symbol":
+    def nonzero(self) -> Symbol:
         """The places of the true values, counted through all axes."""
         return self.op("Reshape", [-1]).op("NonZero").take(0)
 
-    def float(self) -> "Symbol":
+    def float(self) -> Symbol:
         return self
 
-    def unflatten(self, axis: int, sizes: tuple[int, int]) -> "Symbol":
+    def unflatten(self, axis: int, sizes: tuple[int, int]) -> Symbol:
         return replace(self, heads=sizes[0], width=self.width // sizes[0])
 
-    def chunk(self, parts: int, dim: int) -> list["Symbol"]:
+    def chunk(self, parts: int, dim: int) -> list[Symbol]:
         size = self.width // parts
         return [self.op("Slice", [i * size], [(i + 1) * size], [dim]) for i in range(parts)]
 

@@ -77,12 +77,12 @@ class Model:
             own = "auto" if precision == "int8" and not larger.int8 else precision
             self._larger = Model(larger, "cpu" if on_graphs else device, own, threads)
 
-    def like(self, bundle: Bundle) -> "Model":
+    def like(self, bundle: Bundle) -> Model:
         """Another model on the same hardware."""
         return Model(bundle, *self._hardware)
 
     @property
-    def on_torch(self) -> "TorchEngine":
+    def on_torch(self) -> TorchEngine:
         return self._on_torch()
 
     @cached_property
@@ -237,7 +237,7 @@ class Model:
         return (vector for _, vector in overlapped(embed, enumerate(texts)))
 
 
-def _open_on_torch(bundle: Bundle, device: str, precision: str, threads: int) -> "TorchEngine":
+def _open_on_torch(bundle: Bundle, device: str, precision: str, threads: int) -> TorchEngine:
     from plmforge.inference.torch_engine import TorchEngine
     from plmforge.support.hardware import set_up
 

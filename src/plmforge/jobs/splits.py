@@ -59,7 +59,7 @@ class Splits:
         count = self.task.config.outputs if self.classifies else 1
         return np.bincount(self.classes[self.train], minlength=count)
 
-    def with_unlabelled(self, texts: Sequence[Text]) -> "Splits":
+    def with_unlabelled(self, texts: Sequence[Text]) -> Splits:
         labels = [*self.rows.labels, *[self.task.nothing] * len(texts)]
         return replace(
             self,

@@ -50,7 +50,7 @@ class Layout:
     """What the attention back end worked out for this layout, shared by all layers."""
 
     @classmethod
-    def of(cls, lengths: Ints, **rest: Any) -> "Layout":
+    def of(cls, lengths: Ints, **rest: Any) -> Layout:
         return cls(lengths, members(np.zeros_like(lengths), lengths), **rest)
 
     @property
@@ -66,7 +66,7 @@ class Layout:
         """The sequence of each token, `[total]`."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
-    def select(self, tokens: Ints, filler: int = 0) -> "Layout":
+    def select(self, tokens: Ints, filler: int = 0) -> Layout:
         """The layout of some tokens, given in rising order."""
         return replace(
             self,
@@ -76,7 +76,7 @@ class Layout:
             filler=filler,
         )
 
-    def traced(self, trace: Trace | None) -> "Layout":
+    def traced(self, trace: Trace | None) -> Layout:
         return replace(self, trace=trace)
 
 

@@ -50,7 +50,7 @@ class Network(nn.Module):
     @classmethod
     def of(
         cls, config: NetworkConfig, weights: Mapping[str, Tensor], device: torch.device
-    ) -> "Network":
+    ) -> Network:
         """A network in evaluation mode, with its own fp32 copy of `weights`."""
         with torch.device("meta"):
             network = cls(config)

@@ -29,7 +29,7 @@ class Pass:
     """The ids that the network sees, for the whole step."""
     reads: Flags
     """The step's tokens whose states will be asked for."""
-    taught: "Pass | None" = None
+    taught: Pass | None = None
     """The same sequences through the teacher."""
     traced: bool = False
 

@@ -44,7 +44,7 @@ class Methods:
     compression: str | None
 
     @classmethod
-    def named(cls, spellings: str | Sequence[str] | None) -> "Methods":
+    def named(cls, spellings: str | Sequence[str] | None) -> Methods:
         """Several may be joined by commas."""
         joined = spellings if isinstance(spellings, str) else ",".join(spellings or ())
         names = [*dict.fromkeys(map(compression.spelt, filter(str.strip, joined.split(","))))]

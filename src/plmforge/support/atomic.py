@@ -70,7 +70,7 @@ class NewFolder:
         self._previous = self.scratch / "previous"
         self._lock = FileLock(self.scratch / "lock", timeout=0)
 
-    def __enter__(self) -> "NewFolder":
+    def __enter__(self) -> NewFolder:
         self.scratch.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()

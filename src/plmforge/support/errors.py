@@ -28,7 +28,7 @@ def reading(what: object) -> Iterator[None]:
     """Blame the file for whatever a parser raises: each library has its own kinds of error."""
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]

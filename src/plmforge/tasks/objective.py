@@ -41,7 +41,7 @@ class Score:
     """A difference in the metric that a few lucky rows could explain."""
     terms: dict[str, float] = field(default_factory=dict)
 
-    def beats(self, other: "Score") -> bool:
+    def beats(self, other: Score) -> bool:
         if (
             self.metric is None
             or other.metric is None

@@ -54,7 +54,7 @@ class Encoded:
         """Tokens in each example."""
         return np.add.reduceat(self.texts.sizes[self.members], self.starts)
 
-    def select(self, rows: Ints) -> "Encoded":
+    def select(self, rows: Ints) -> Encoded:
         used, places = first_uses(self.members[members(self.starts[rows], self.counts[rows])])
         inputs = [self.inputs[row] for row in rows]
         return Encoded(inputs, self.texts.select(np.array(used)), places, self.counts[rows])

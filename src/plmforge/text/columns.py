@@ -55,7 +55,7 @@ class Columns(Value):
     """In place of `label`, a column of ones and zeros for each label."""
 
     @classmethod
-    def asked(cls, text: str | Sequence[str] | None, pair: str | None, **rest: Any) -> "Columns":
+    def asked(cls, text: str | Sequence[str] | None, pair: str | None, **rest: Any) -> Columns:
         texts = [text] if isinstance(text, str) else text or ()
         return cls.parse({"text": texts, "pair": pair, **rest}, "Column names")
 

@@ -93,16 +93,16 @@ class Examples:
     documents: list[str] = field(default_factory=list)
     """The collection in which the rows' queries search, if they come with one."""
 
-    def _with_rows(self, change: Callable[[str], list[Any]]) -> "Examples":
+    def _with_rows(self, change: Callable[[str], list[Any]]) -> Examples:
         rows: dict[str, Any] = {
             name: change(name) for name in ("texts", "labels", "groups", "times")
         }
         return replace(self, **rows)
 
-    def __add__(self, other: "Examples") -> "Examples":
+    def __add__(self, other: Examples) -> Examples:
         return self._with_rows(lambda name: getattr(self, name) + getattr(other, name))
 
-    def select(self, rows: Ints) -> "Examples":
+    def select(self, rows: Ints) -> Examples:
         return self._with_rows(lambda name: [getattr(self, name)[row] for row in rows])
 
 

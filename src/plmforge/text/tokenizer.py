@@ -41,13 +41,13 @@ class Tokenizer(Protocol):
     def locate(self, texts: Sequence[str]) -> tuple[list[list[int]], list[Offsets]]:
         """The same ids, and the characters that each stands for."""
 
-    def framed(self, before: Sequence[int], after: Sequence[int]) -> "Tokenizer":
+    def framed(self, before: Sequence[int], after: Sequence[int]) -> Tokenizer:
         """A copy that puts these tokens around each input, inside its special tokens."""
 
     def template(self, sides: int) -> list[Piece]:
         """Where special tokens go around one text, or two."""
 
-    def literal(self) -> "Tokenizer":
+    def literal(self) -> Tokenizer:
         """A copy that reads the names of special tokens as ordinary text."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -91,7 +91,7 @@ class SubwordTokenizer:
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         return [each.ids for each in encodings], [each.offsets for each in encodings]
 
-    def framed(self, before: Sequence[int], after: Sequence[int]) -> "SubwordTokenizer":
+    def framed(self, before: Sequence[int], after: Sequence[int]) -> SubwordTokenizer:
         backend, names = tokenizers.Tokenizer.from_str(self.to_json()), {}
         unnamed = [token for token in (*before, *after) if token >= self.size]
         backend.add_special_tokens([f"[PROMPT{token}]" for token in unnamed])
@@ -114,7 +114,7 @@ class SubwordTokenizer:
         backend.post_processor = processors.TemplateProcessing(single, pair, [*names.items()])
         return SubwordTokenizer(backend)
 
-    def literal(self) -> "SubwordTokenizer":
+    def literal(self) -> SubwordTokenizer:
         backend = tokenizers.Tokenizer.from_str(self.to_json())
         backend.encode_special_tokens = True
         return SubwordTokenizer(backend)

@@ -39,7 +39,7 @@ class Windows:
     @classmethod
     def of(
         cls, ids: NDArray[np.int32], segments: NDArray[np.int8], lengths: Ints, counts: Ints
-    ) -> "Windows":
+    ) -> Windows:
         """From the tokens in each window, and the windows in each text."""
         tokens_at, windows_at = (np.concatenate([[0], np.cumsum(n)]) for n in (lengths, counts))
         return cls(ids, segments, tokens_at, windows_at, np.diff(tokens_at[windows_at]))
@@ -57,7 +57,7 @@ class Windows:
     def tokens_of(self, windows: Ints) -> Ints:
         return members(self.token_edges[windows], self.lengths[windows])
 
-    def of_windows(self, windows: Ints, counts: Ints) -> "Windows":
+    def of_windows(self, windows: Ints, counts: Ints) -> Windows:
         """New texts of `counts` windows each."""
         tokens = self.tokens_of(windows)
         texts = Windows.of(self.ids[tokens], self.segments[tokens], self.lengths[windows], counts)
@@ -67,11 +67,11 @@ class Windows:
         """The tokens of some texts."""
         return members(self.token_edges[self.window_edges[rows]], self.sizes[rows])
 
-    def select(self, rows: Ints) -> "Windows":
+    def select(self, rows: Ints) -> Windows:
         return self.of_windows(self.windows_of(rows)[0], np.diff(self.window_edges)[rows])
 
     @classmethod
-    def joined(cls, parts: Sequence["Windows"]) -> "Windows":
+    def joined(cls, parts: Sequence[Windows]) -> Windows:
         fields = ((p.ids, p.segments, p.lengths, np.diff(p.window_edges)) for p in parts)
         return cls.of(*map(np.concatenate, zip(*fields, strict=True)))
 

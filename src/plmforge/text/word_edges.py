@@ -27,7 +27,7 @@ class WordEdges:
     """Whether the vocabulary shows where spaces were."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "WordEdges":
+    def of(cls, tokenizer: Tokenizer) -> WordEdges:
         content = json.loads(tokenizer.to_json())
         model, by_bytes = content["model"], "ByteLevel" in json.dumps(content["pre_tokenizer"])
         prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")

@@ -143,7 +143,7 @@ def _parquet(output: Output, path: Path) -> None:
                 types[column] = pa.unify_schemas(
                     [types[column], found], promote_options="permissive"
                 )
-            except (pa.ArrowException, OverflowError, UnicodeError):
+            except pa.ArrowException, OverflowError, UnicodeError:
                 mixed.add(column)
     schema = pa.schema(
         {c: pa.string() if c in mixed else types[c].types[0] for c in output.columns}

@@ -62,7 +62,7 @@ class Probe:
     bias: Tensor
 
     @classmethod
-    def of(cls, task: Supervised) -> "Probe":
+    def of(cls, task: Supervised) -> Probe:
         output = task.network.head.output
         return cls(output.weight.detach().clone(), output.bias.detach().clone())
 

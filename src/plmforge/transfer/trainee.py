@@ -27,7 +27,7 @@ class Trainee(nn.Module):
         self.average = copy.deepcopy(self.live if settings.average else nn.ModuleList())
         self.average.requires_grad_(False)
 
-    def train(self, mode: bool = True) -> "Trainee":
+    def train(self, mode: bool = True) -> Trainee:
         super().train(mode).average.eval()
         if self.settings.features and not (self.settings.lora or self.settings.adapters):
             self.live[0].get_submodule("encoder").eval()
