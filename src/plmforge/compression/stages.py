@@ -86,8 +86,10 @@ class Stages:
         ]
         for work in [room] * self.foreign + targets:
             if work < room:
-                depth = max(1, round(len(first.encoder.order) * (work / room) ** 0.5))
-                batches = (batch for _, batch in shop.materials.sample(IMPORTANCE_SHARE))
+                # A head soon learns to read an earlier layer. Vectors need the last ones.
+                kept, share = ((work / room) ** 0.5, IMPORTANCE_SHARE) if first.head else (1, 1)
+                depth = max(1, round(len(first.encoder.order) * kept))
+                batches = (batch for _, batch in shop.materials.sample(share))
                 usage = pruning.measure_usage(shop.materials.open(student), batches, depth)
                 student = pruning.pruned(student, usage, work)
             if work == min([room, *targets]):
