@@ -101,6 +101,9 @@ class Judge:
         drop = Drop.between(self.subject, scores, self.source.scores, self.choice)
         return drop.forecast(len(self.check)) <= self.max_drop or not drop.at_stake
 
+    def drop(self, candidate: Candidate) -> float:
+        return Drop.between(self.subject, candidate.scores, self.source.scores, self.choice).seen
+
     def calibrated(self, bundle: Bundle) -> Bundle:
         config = self.subject.calibrated(self._open(bundle), self._texts(self.choice), self.choice)
         return replace(bundle, described=replace(bundle.described, config=config))

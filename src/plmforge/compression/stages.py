@@ -23,6 +23,8 @@ PRUNING_SHARE, SEARCH_SHARE = 0.12, 0.4
 IMPORTANCE_SHARE = 0.4
 # Halving a student saves half its time, and adds about this share to the texts that it passes on.
 EXTRA_PASSED = 0.3
+# Without a fallback, a student is cut again only if it has lost at most this share of the budget.
+ROOM_TO_CUT = 1 / 3
 SURENESS = (0.995, 0.98, 0.95, 0.9, 0.8, 0.6)
 
 
@@ -105,7 +107,7 @@ class Stages:
         if time.monotonic() + self.shop.replayed_seconds > self.deadline:
             return True
         if not self.shop.settings.fallback:
-            return not student.fits  # It gets the rest of the time, in which to catch up.
+            return not student.fits or judge.drop(student) > ROOM_TO_CUT * judge.max_drop
         own_time = judge.teacher.texts_per_second / student.texts_per_second
         return own_time / 2 < EXTRA_PASSED * judge.share_to_pass(student)
 
