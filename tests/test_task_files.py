@@ -214,3 +214,9 @@ def test_predict_reads_the_text_and_not_its_tokens(trained):
     assert (1, 5) in [(entity["start"], entity["end"]) for entity in found["entities"]]
     triple = {"query": "good a", "positive": "soup", "negative": "goal"}
     assert plmforge.predict(trained("rerank"), [triple])[0]["score"] > 0
+
+
+def test_missing_numbers_and_other_forms_of_characters():
+    assert read(labelled(["1.5", "NA", "NaN", "２．５"]), "regression").labels == [1.5, 2.5]
+    row = {"question": "Where?", "context": "in Zu\u0308rich", "answer": "Zürich"}
+    assert read([row]).labels == [[(3, 10)]]

@@ -72,7 +72,7 @@ class Lesson:
             vectors = network.pool(make_batch(self.pool.texts, rows, self.settings.pass_tokens))
         sums["task"] = self._task_loss(network.head(vectors), rows)
         if losses.vectors:
-            taught = np.flatnonzero(rows < self.pool.answered)
+            taught = np.flatnonzero(rows < self.pool.answered).tolist()
             wanted = normalised(self.pool.vectors[self.pool.units(rows[taught])].to(vectors))
             gaps = (
                 pupil.widen(normalised(vectors if self.pool.per_token else vectors[taught]))
@@ -90,13 +90,13 @@ class Lesson:
                 pool, subject, outputs, rows, losses.temperature
             )
         answered, labels = rows < pool.answered, pool.labelled[rows]
-        taught = np.flatnonzero(answered)
+        taught = np.flatnonzero(answered).tolist()
         total = losses.outputs * imitation_of(
             pool, subject, outputs[taught], rows[taught], losses.temperature
         )
         # Where the teacher had no time to answer, the label takes its part too.
         for flags, weight in (labels >= 0, losses.labels), (~answered, losses.outputs):
-            if weight and len(chosen := np.flatnonzero(flags)):
+            if weight and len(chosen := np.flatnonzero(flags).tolist()):
                 total = total + weight * subject.label_loss(outputs[chosen], labels[chosen])
         return total
 

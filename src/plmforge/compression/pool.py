@@ -112,11 +112,11 @@ class Augmenter:
         options = np.setdiff1d(
             np.union1d(self.used, np.arange(len(table))[:MOST_CANDIDATES]), self.special
         )
-        others = table[options].T
+        others = table[options.tolist()].T
         # The nearest is the token itself.
         nearest = [
             (rows @ others).topk(min(NEIGHBOURS + 1, len(options))).indices[:, 1:]
-            for rows in table[self.used].split(1024)
+            for rows in table[self.used.tolist()].split(1024)
         ]
         self.near = options[torch.cat(nearest).numpy()]
 

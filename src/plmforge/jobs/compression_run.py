@@ -162,7 +162,7 @@ class CompressionRun:
         if kind == "classification":
             labelled[: len(rows)] = rows
         order = np.random.default_rng(self.settings.seed).permutation(len(labelled))
-        return inputs, [texts[index] for index in order], labelled[order]
+        return inputs, [texts[index] for index in order.tolist()], labelled[order]
 
     def _train(
         self,

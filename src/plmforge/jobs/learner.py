@@ -64,7 +64,7 @@ class Learner:
         if splits.rows.kind == "ner":
             task, rows = splits.task, self.spread[:SAMPLE_ROWS]
             perfect = task.tallies(
-                objective.targets(rows).wanted * np.float64(9), *objective.part(rows)
+                objective.targets(rows).wanted.astype(np.float64) * 9, *objective.part(rows)
             )
             if 0 < (reach := task.metrics(perfect)["recall"] or 0) < 0.98:
                 warn(

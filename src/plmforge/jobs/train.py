@@ -215,7 +215,7 @@ def _base_model(
     asked_for: PathLike | None, read: Mapping[str, TaskRows], asked: FineTuning
 ) -> tuple[PathLike, Checkpoint]:
     texts = [text for own in read.values() for text in own.examples.texts]
-    use = "cloze" if asked.cloze else read[""].examples.kind if "" in read else ""
+    use: str = "cloze" if asked.cloze else read[""].examples.kind if "" in read else ""
     use = "scored pairs" if use == "regression" and len(texts[0]) > 1 else use
     name, reason = (asked_for, "as asked") if asked_for else choose_base_model(texts, use)
     base = read_checkpoint(name)

@@ -60,11 +60,9 @@ def neighbours(source: Tensor, keys: Layout, queries: Layout, offset: int) -> Te
     """For each query, the row of `source` that is `offset` places on, or zeros past an edge."""
     places = queries.positions + offset
     inside = (places >= 0) & (places < keys.lengths[queries.sequences])
-    rows, inside = (
-        np.pad(part, (0, queries.filler))
-        for part in ((keys.starts[queries.sequences] + places) * inside, inside)
-    )
-    return source.index_select(0, sent(rows, source)) * sent(inside, source)[:, None]
+    rows = np.pad((keys.starts[queries.sequences] + places) * inside, (0, queries.filler))
+    kept = sent(np.pad(inside, (0, queries.filler)), source)
+    return source.index_select(0, sent(rows, source)) * kept[:, None]
 
 
 @singledispatch

@@ -9,6 +9,7 @@ import json
 import math
 import re
 import string
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -23,6 +24,7 @@ Reader = Callable[[Sequence[Any], Sequence[Text]], Iterator[Any]]
 
 TRUE, FALSE = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n", ""}
 SPREADSHEET_ERROR = re.compile(r"#(N/A|(REF|VALUE|NUM|NULL|DIV/0)!|NAME\?)")
+NO_NUMBER = {"na", "n/a", "nan", "null", "none", "-"}
 MOST_LITERAL_CHARACTERS = 100_000
 
 
@@ -64,7 +66,8 @@ def numbers(cells: Sequence[Any], texts: Sequence[Text]) -> Iterator[float | Non
 
     comma, point = is_decimal(","), is_decimal(".")
     for cell in cells:
-        text = _name(cell)
+        text = unicodedata.normalize("NFKC", _name(cell))
+        text = "" if text.lower() in NO_NUMBER else text
         if text and not NUMBER.fullmatch(text):
             raise ValueError(f"{text!r:.40} is not a number")
         if "," in text and comma == point and text.count(",") == 1 and "." not in text:
@@ -195,7 +198,8 @@ def _answer(context: str, answer: Any, near: Any) -> tuple[int, int]:
     start = int(float(near)) if cell_text(near) else None
     if start is not None and start >= 0 and context.startswith(text, start):
         return start, start + len(text)
-    spaced = r"\s+".join(map(re.escape, text.split()))
+    forms = dict.fromkeys([text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))])
+    spaced = "(?:{})".format("|".join(r"\s+".join(map(re.escape, f.split())) for f in forms))
     whole = rf"(?<!\w){spaced}(?!\w)"
     # The last is for scripts without spaces.
     for pattern in whole, f"(?i){whole}", f"(?i)(?<![a-z]){spaced}(?![a-z])":

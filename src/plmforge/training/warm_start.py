@@ -130,7 +130,7 @@ def fit_probe(
     mass = task.counts * (1 if task.task.weights is None else task.task.weights)
     weights = mass[classes] / np.bincount(classes)[classes] * (len(classes) / mass.sum())
     if centres is not None and len(absent):
-        features = torch.cat([features, centres[absent].to(features)])
+        features = torch.cat([features, centres[absent.tolist()].to(features)])
         weights = np.r_[weights, np.full(len(absent), len(classes) / np.count_nonzero(mass))]
         classes = np.r_[classes, absent]
     targets = torch.as_tensor(classes, device=features.device)
@@ -192,7 +192,7 @@ def class_centres(task: Classifying, rows: Ints, earlier: Tensor | None) -> Tens
     counts = torch.bincount(classes, minlength=len(task.counts))
     centres = features.new_zeros(len(counts), features.shape[1]).index_add(0, classes, features)
     centres /= counts.clamp(min=1)[:, None]
-    if len(absent := np.flatnonzero(task.counts == 0)):
+    if len(absent := np.flatnonzero(task.counts == 0).tolist()):
         if earlier is None:
             return None
         centres[absent] = earlier[absent]
