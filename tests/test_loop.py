@@ -165,7 +165,7 @@ def test_a_process_killed_while_saving_resumes(base, tmp_path):
     arguments += ["--batch-size", 8, "--lr", 1e-3, "--set", "warm_start=false"]
     process = subprocess.Popen(command(*arguments, "--set", "checkpoint_seconds=0"))
     scratch = Path("killed.plmforge-partial")
-    while not ((scratch / "run.safetensors").exists() and any(scratch.glob(".*.draft"))):
+    while not ((scratch / "run.0.safetensors").exists() and any(scratch.glob(".*.draft"))):
         assert process.poll() is None
         time.sleep(0.001)
     process.kill()
@@ -215,7 +215,7 @@ def test_divergence_stops_and_keeps_good_weights(base, monkeypatch, capsys, faul
 
         def spoilt(self, lr):
             if next(steps) == 25:
-                self._slots["head.output.bias"].weight.grad[0] = torch.inf
+                self._slots["live.0.head.output.bias"].weight.grad[0] = torch.inf
             return original(self, lr)
 
         monkeypatch.setattr(Optimizer, "step", spoilt)

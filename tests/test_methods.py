@@ -236,12 +236,12 @@ def test_the_task_reaches_the_searchs_preferences():
 def test_squeezing_learns_maps_and_leaves_their_product():
     teacher, name = random_bundle("bert").checkpoint(), "encoder.layers.2.feed_forward.up"
     network, batch = opened(shapes.shaped(teacher, Shape(width=16))), batch_of(teacher)
-    technique = techniques.squeeze(network, opened(teacher).requires_grad_(False))
+    techniques.squeeze(network, opened(teacher).requires_grad_(False))
     squeezed, before = network.get_submodule(name), network(batch)
     before.square().sum().backward()
     assert squeezed.left.grad.any()
     assert squeezed.matrix.weight.grad is None
-    technique.finish(network)
+    techniques.Technique().finish(network)
     expected = squeezed.left @ teacher.weights[f"{name}.weight"] @ squeezed.right
     torch.testing.assert_close(network.get_parameter(f"{name}.weight"), expected)
     torch.testing.assert_close(network(batch), before, atol=1e-4, rtol=0)
