@@ -103,7 +103,8 @@ def test_published_heads_match(kind, name):
         our_outputs(name, pairs), their_outputs(name, kind, pairs), atol=2e-4
     )
     if kind == "qa":
-        assert plmforge.load(name).predict(pairs)[0]["answer"] == "Tuesday"
+        asked = "When did they meet?", "The committee met on Tuesday to discuss the budget."
+        assert plmforge.load(name).predict([asked])[0]["answer"] == "Tuesday"
 
 
 @pytest.mark.parametrize(

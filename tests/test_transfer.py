@@ -339,7 +339,11 @@ def test_sbert_wk_matches_a_naive_reference(base):
         shares = (novelty / np.sum(novelty) + alignment / np.sum(alignment)) / 2
         np.testing.assert_allclose(vector, shares @ layers, atol=1e-3)
         assert weight == pytest.approx(np.var((unit[1:] * unit[:-1]).sum(1)), rel=1e-3)
-    assert plmforge.embed(base, TEXTS, pooling="sbert-wk").shape == (2, 64)
+    reference = transformers.AutoModel.from_pretrained(base)
+    layers = reference(**reference_inputs(base, [TEXTS[:1]]), output_hidden_states=True)[-1]
+    vectors, shares = unified(torch.stack(layers[1:], 2)[0, :-1].detach())
+    [ours] = plmforge.embed(base, TEXTS[:1], pooling="sbert-wk")
+    np.testing.assert_allclose(ours, (shares / shares.sum()).float() @ vectors, atol=1e-2)
 
 
 @pytest.mark.parametrize("kind", ["AutoModelForPreTraining", "AutoModelForSequenceClassification"])

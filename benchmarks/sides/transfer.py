@@ -102,16 +102,19 @@ def zero_shot(folder: str) -> Result:
 
 
 def subspaces(folder: str) -> Result:
-    test, scores = _test(folder, 350), []
-    for pooling in "sbert-wk", "mean":
-        a, b = (
-            plmforge.embed(BERT, [r[key] for r in test], pooling=pooling)
-            for key in ("text", "text_pair")
-        )
+    test = _test(folder, 350)
+
+    def score(model: str, pooling: str) -> float:
+        sides = ([row[key] for row in test] for key in ("text", "text_pair"))
+        a, b = (plmforge.embed(model, texts, pooling=pooling) for texts in sides)
         cosines = (a * b).sum(1) / ((a * a).sum(1) * (b * b).sum(1)) ** 0.5
-        scores.append(100 * spearmanr(cosines, [row["label"] for row in test])[0])
+        return 100 * spearmanr(cosines, [row["label"] for row in test])[0]
+
     return {
-        "rows": [("sbert-wk", "STS-B, BERT-base: Spearman", scores[0], "Mean pooling", scores[1])]
+        "rows": [
+            ("sbert-wk", f"STS-B, {name}: Spearman", score(m, "sbert-wk"), "Mean", score(m, "mean"))
+            for name, m in (("MiniLM", MODEL), ("BERT-base", BERT))
+        ]
     }
 
 

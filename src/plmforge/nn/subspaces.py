@@ -18,7 +18,10 @@ def subspace_pooled(encoder: Transformer, ids: Ints, layout: Layout) -> Tensor:
     depths = range(min(encoder.depth // 3, max(0, encoder.depth - 2)), encoder.depth + 1)
     states = torch.stack(encoder(ids, layout, depths=depths), 1).float()
     vectors, importance = unified(states)
-    totals = np.bincount(layout.sequences, shares := importance.cpu().double().numpy() + TINY**2)
+    shares = importance.cpu().double().numpy() + TINY**2
+    # The closing token changes far more than any word, and would be nearly all of the vector.
+    shares[(layout.starts + layout.lengths - 1)[layout.lengths > 1]] = 0
+    totals = np.bincount(layout.sequences, shares)
     return merged(vectors, layout.sequences, shares / totals[layout.sequences], by_maximum=False)
 
 

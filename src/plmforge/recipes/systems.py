@@ -27,7 +27,7 @@ TRANSFER_INPUTS = {
     "mt-bioner": "diseases.conll chemicals.conll",
 }
 UNTRAINED = {
-    "sbert-wk": f"embed {CHECKPOINTS['bert']} texts.txt --pooling sbert-wk",
+    "sbert-wk": f"embed {CHECKPOINTS['minilm']} texts.txt --pooling sbert-wk",
     "nsp-bert": f"predict {CHECKPOINTS['bert']} texts.txt --labels sport,politics",
     "zero-shot": f"predict {CHECKPOINTS['minilm']} texts.txt --labels sport,politics",
     "keyphrases": f"predict {CHECKPOINTS['minilm']} texts.txt --keyphrases 5",
