@@ -124,7 +124,7 @@ class Reading(Recipe):
 
     def head(self, train: list[dict]) -> dict:
         self.may_abstain, self.threshold = not all(row["answers"] for row in train), np.inf
-        return {}
+        return {"num_labels": 2}
 
     def encode(self, rows: list[dict]) -> list[dict]:
         encoded = self.tokenizer(
