@@ -12,6 +12,7 @@ from benchmarks import (
     inference,
     pretraining,
     recipes,
+    serving,
     streaming,
     task_speed,
     tasks,
@@ -24,7 +25,7 @@ SUITES = ["throughput", "accuracy", "streaming"]
 SUITES += ["time-to-loss", "masked-throughput", "preparation", "recipes", "adaptation"]
 SUITES += ["inference", "engines", "budget", "methods", "distillation"]
 SUITES += ["tasks", "embed", "task-budget", "transfer", "systems"]
-SUITES += ["generation", "seq2seq", "translation", "writers"]
+SUITES += ["generation", "seq2seq", "translation", "writers", "serving", "overload"]
 SETS = [*(plan.name for plan in accuracy.PLANS), "few-shot"]
 # Asked in another process: a child's peak memory starts from its parent's, so this one stays small.
 HAS_BF16 = (
@@ -89,3 +90,7 @@ if "translation" in options.suites:
     generation.from_scratch(harness, options.data, precisions[0])
 if "writers" in options.suites:
     generation.systems(harness, options.data)
+if "serving" in options.suites:
+    serving.speed(harness, options.data, options.seconds)
+if "overload" in options.suites:
+    serving.overload(harness, options.data)

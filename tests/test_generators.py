@@ -47,10 +47,9 @@ def assert_generates_alike(writer, reference, prompts, **options):
 
 def assert_logits_alike(writer, reference, prompts, target):
     sources = sorted(writer.prompter.sources(prompts), key=len, reverse=True)
-    cache = Cache(
-        writer.engine, writer.prompter.model.config.network, sources, len(sources), len(target)
-    )
-    steps = [np.concatenate([*cache.open(cache.openings, [1] * len(sources))])]
+    cache = Cache(writer.engine, writer.prompter.model.config.network)
+    openings = cache.admit(sources, len(sources), len(target))
+    steps = [np.concatenate([*cache.open(openings, [1] * len(sources))])]
     steps += [cache.feed([[token]] * len(sources), [1] * len(sources)) for token in target[:-1]]
     for source, ours in zip(sources, np.stack(steps, 1), strict=True):
         expected = reference_logits(reference, source, target).numpy()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from plmforge.jobs.predict import predict
     from plmforge.jobs.pretrain import pretrain
     from plmforge.jobs.run import run
+    from plmforge.jobs.serve import serve
     from plmforge.jobs.systems import systems
     from plmforge.jobs.train import train
     from plmforge.jobs.vocab import vocab
@@ -33,6 +34,7 @@ __all__ = [
     "predict",
     "pretrain",
     "run",
+    "serve",
     "systems",
     "train",
     "vocab",

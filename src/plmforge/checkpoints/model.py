@@ -135,6 +135,10 @@ class Checkpoint:
     spare: dict[str, Tensor] = field(default_factory=dict)
     """Tensors of a published model that we do not run, under their published names."""
     published_config: dict[str, Any] = field(default_factory=dict)
+    judged: dict[str, Any] = field(default_factory=dict)
+    """Each task's answers on its held-out rows, for the report. Never saved."""
+    cuts_start: bool = False
+    """Whether `max_length` keeps the end of a text. Never saved."""
 
     @property
     def name(self) -> str:
@@ -161,7 +165,9 @@ class Checkpoint:
         if config.generation:  # Without special tokens, an empty text would have none at all.
             start = self.tokenizer.name(config.network.start)
             texts = (text if any(text) else (start,) for text in texts)
-        windows = tokenize(self.tokenizer, texts, *limits, located=located)
+        windows = tokenize(
+            self.tokenizer, texts, *limits, located=located, keep_end=self.cuts_start
+        )
         embedding = config.network.encoder.embedding
         if windows.ids.max(initial=0) >= embedding.vocabulary:
             raise InputError(

@@ -19,6 +19,7 @@ from plmforge.cli.output import (
     print_report,
     print_vocabulary,
 )
+from plmforge.cli.serve import serve
 
 app = Typer(
     help="From text and labels to a small, fast, accurate model.\n\n"
@@ -228,6 +229,7 @@ def embed(
 
 
 app.command()(generate)
+app.command()(serve)
 
 
 @app.command()

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
+from copy import copy, deepcopy
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
@@ -69,11 +70,14 @@ class Model:
             answering = bundle.precision if precision == "auto" else precision
             self._answering: Engine = GraphEngine(bundle, answering, threads, self._on_torch)
             self._embedding: Engine = GraphEngine(bundle, exact, threads, self._on_torch)
+            self.precision = answering
+            """That in which it answers."""
         else:
             answers = self.config.network.head or self.config.tasks or self.config.generation
             wanted = precision if answers or precision != "auto" else "fp32"
             self._on_torch = cache(partial(_open_on_torch, bundle, device, wanted, threads))
-            self._answering = self._embedding = self._on_torch()
+            self._answering = self._embedding = engine = self._on_torch()
+            self.precision = "bf16" if engine.hardware.dtype.itemsize == 2 else "fp32"
         if bundle.fallback:
             larger = bundle.fallback.bundle
             own = "auto" if precision == "int8" and not larger.int8 else precision
@@ -82,6 +86,14 @@ class Model:
     def like(self, bundle: Bundle) -> Model:
         """Another model on the same hardware."""
         return Model(bundle, *self._hardware)
+
+    def cutting(self, *, start: bool) -> Model:
+        """The same model on the same engines, which cuts a text that passes one window."""
+        twin, config = copy(self), self.config
+        twin.config = config.but(max_length=min(config.window, config.max_length or config.window))
+        described = replace(self.bundle.described, config=twin.config, cuts_start=start)
+        twin.bundle = replace(self.bundle, described=described)
+        return twin
 
     @property
     def on_torch(self) -> TorchEngine:
@@ -284,15 +296,19 @@ class Model:
             raise unknown("pooling", pooling, known)
 
         def embed(chunk: list[Text]) -> Iterable[Vectors]:
-            windows, rows = self.bundle.described.tokenize(chunk), np.arange(len(chunk))
+            windows = self.bundle.described.tokenize(chunk)
             if pooling == "none":
                 states = encode_tokens(self._embedding, windows, "none")
                 return np.split(states, np.cumsum(windows.sizes)[:-1])
-            engine = self.on_torch if pooling == "sbert-wk" else self._embedding
-            vectors = encode_texts(engine, windows, rows, pooling, pooling == "max")
+            vectors = self.pooled(windows, pooling)
             return unit_length(vectors).astype(np.float32) if self.config.unit_vectors else vectors
 
         return (vector for _, vector in overlapped(embed, enumerate(texts)))
+
+    def pooled(self, texts: Windows, pooling: str) -> Vectors:
+        """One vector for each text, before any normalisation."""
+        engine = self.on_torch if pooling == "sbert-wk" else self._embedding
+        return encode_texts(engine, texts, np.arange(len(texts)), pooling, pooling == "max")
 
 
 def _open_on_torch(bundle: Bundle, device: str, precision: str, threads: int) -> TorchEngine:

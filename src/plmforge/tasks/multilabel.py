@@ -61,14 +61,14 @@ class Multilabel(Task):
         weights = np.hstack([matched[:, clusters], np.ones_like(matched)])
         return Targets("sigmoid", np.hstack([flags, matched]), weights)
 
-    def _chances(self, outputs: Scores) -> Scores:
+    def chances(self, outputs: Scores) -> Scores:
         own, matched = np.hsplit(sigmoid(outputs), [len(self.config.labels)])
         if not self.config.clusters:
             return own
         least = np.sort(matched)[:, -min(BEST_CLUSTERS, matched.shape[1]), None]
         return np.asarray(own * (matched * (matched >= least))[:, self.config.clusters])
 
-    def _given(self, chances: Scores) -> Flags:
+    def given(self, chances: Scores) -> Flags:
         margins = chances - np.array(self.config.thresholds or 0.5)
         return np.asarray((margins >= 0) | self._forced(margins))
 
@@ -77,8 +77,8 @@ class Multilabel(Task):
         return np.asarray(best & bool(self.config.least))
 
     def predictions(self, outputs: Scores, encoded: Encoded, top_k: int | None) -> list[Prediction]:
-        chances, names, found = self._chances(outputs), self.config.labels, []
-        for row, given in zip(chances, self._given(chances), strict=True):
+        chances, names, found = self.chances(outputs), self.config.labels, []
+        for row, given in zip(chances, self.given(chances), strict=True):
             best = sorted(given.nonzero()[0].tolist(), key=lambda index: -row[index])
             found.append(
                 {"labels": [names[index] for index in best], "scores": row[best].tolist()}
@@ -87,7 +87,7 @@ class Multilabel(Task):
         return found
 
     def tallies(self, outputs: Scores, encoded: Encoded, truths: Sequence[Any]) -> Tallies:
-        given = np.pad(self._given(self._chances(outputs)), ((0, 0), (0, 1)))
+        given = np.pad(self.given(self.chances(outputs)), ((0, 0), (0, 1)))
         return given * np.int8(GIVEN) + self.flags(truths) * np.int8(TRUE)
 
     def _counts(self, tallies: Tallies) -> NDArray[np.int64]:
@@ -106,7 +106,7 @@ class Multilabel(Task):
         self, raw: Floats, encoded: Encoded, truths: Sequence[Any], metric: str
     ) -> TaskConfig:
         """One threshold is best for micro F1 (Lipton et al. 2014). Macro F1 needs one a label."""
-        chances, true = self._chances(self.calibrated(raw)), self.flags(truths)[:, :-1]
+        chances, true = self.chances(self.calibrated(raw)), self.flags(truths)[:, :-1]
         shared = _f1_threshold(np.maximum(chances, self._forced(chances)).ravel(), true.ravel())
         thresholds = np.full(true.shape[1], shared)
         options = [self.config.but(thresholds=tuple(thresholds.tolist()))]

@@ -107,6 +107,7 @@ def tokenize(
     overlap: int = 0,
     *,
     located: bool = False,
+    keep_end: bool = False,
 ) -> Windows:
     """Encode texts whole, or cut to `max_length`. Both limits count special tokens."""
     templates = {sides: tokenizer.template(sides) for sides in (1, 2)}
@@ -116,7 +117,9 @@ def tokenize(
 
     def windows_of[Side: (list[int], range)](sides: list[Side]) -> list[list[Side]]:
         if max_length:
-            sides = _cut(sides, max_length - specials[len(sides)])
+            cut = _cut(sides, max_length - specials[len(sides)])
+            ends = (side[len(side) - len(kept) :] for side, kept in zip(sides, cut, strict=True))
+            sides = list(ends) if keep_end else cut
         room = window - specials[len(sides)]
         if sum(map(len, sides)) <= room:
             return [sides]
@@ -156,7 +159,9 @@ def _window_words(template: list[Piece], windows: list[list[range]], words: Word
     specials = sum(len(piece.ids or ()) for piece in template)
     middles = [(left[-1].stop + right[-1].start) // 2 for left, right in pairwise(windows)]
     tables = []
-    for parts, first, end in zip(windows, [0, *middles], [*middles, len(words)], strict=True):
+    for parts, first, end in zip(
+        windows, [windows[0][-1].start, *middles], [*middles, len(words)], strict=True
+    ):
         table = np.full((specials + sum(map(len, parts)), 3), (-1, -1, 0), np.int32)
         own = table[len(table) - closing - len(part := parts[-1]) : len(table) - closing]
         own[:] = words[part.start : part.stop]

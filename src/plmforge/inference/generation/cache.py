@@ -1,4 +1,4 @@
-"""The keys and values of a batch's texts, allocated once, and the passes that fill them."""
+"""The keys and values of a batch's texts, allocated ahead, and the passes that fill them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,43 +34,69 @@ def token_bytes(config: NetworkConfig) -> int:
 
 
 class Cache:
-    """Row `i` starts with prompt `i`. The prompts come longest first."""
+    """A row for each text that is being written."""
 
-    def __init__(
-        self, engine: Engine, config: NetworkConfig, prompts: Sequence[Tokens], rows: int, room: int
-    ) -> None:
-        """Each of the `rows` can take `room` more tokens."""
-        self._engine, self._causal = engine, config.writer.causal
-        attention, depth = config.writer.layers[0].attention, len(config.writer.order)
-        heads, width = attention.key_heads or attention.heads, attention.head_width
-        self.openings = [[config.start]] * len(prompts) if config.decoder else prompts
-        """What is to be fed first."""
-        self.filled, self._sizes, self._owners = np.zeros((3, rows), np.int64)
-        self._sizes[: len(prompts)], self._owners[:] = [*map(len, prompts)], range(rows)
-        self._owners[len(prompts) :] = -1
-        self._own = engine.zeros((depth, 2, rows, heads, len(self.openings[0]) + room, width))
-        self._memory = None
+    def __init__(self, engine: Engine, config: NetworkConfig) -> None:
+        self._engine, self._config = engine, config
+        self._facts = np.zeros((4, 0), np.int64)
+        self._own: Any = None
+        self._memory: Any = None
+        self._admitted = 0
         self._parts: dict[tuple[int, int], _Part] = {}
+
+    def admit(
+        self, prompts: Sequence[Tokens], rows: int, room: int, first: int = 0
+    ) -> list[Tokens]:
+        """Give each prompt a row, from `first` on. Returns what each is to be fed first.
+
+        There will be `rows` at most, and each new one can take `room` more tokens.
+        """
+        config, sizes = self._config, np.array([*map(len, prompts)])
+        openings = [[config.start]] * len(prompts) if config.decoder else [*prompts]
+        self._facts = np.pad(self._facts[:, :first], ((0, 0), (0, rows - first)))
+        self.filled, self._sizes, self._owners, ends = self._facts
+        new = slice(first, first + len(prompts))
+        self._sizes[new], ends[first:] = sizes, max(map(len, openings)) + room
+        self._owners[new] = self._admitted + 1 + np.arange(len(prompts))
+        self._admitted, self._parts = self._admitted + len(prompts), {}
+        self._own = self._fitted(self._own, rows, int(ends.max()), self.filled[:first])
         if config.decoder:
-            self._memory = engine.zeros((depth, 2, rows, heads, len(prompts[0]), width))
-            for part in _groups([*map(len, prompts)]):
-                layout = Layout.of(self._sizes[part])
-                found = engine.recalled(np.concatenate(prompts[part]), layout)
-                found = found.reshape(-1, depth, 2, heads, width)
-                self._memory[:, :, part.start + layout.sequences, :, layout.positions] = found
+            memory = self._fitted(self._memory, rows, int(self._sizes.max()), self._sizes[:first])
+            for part in _groups(sizes.tolist()):
+                layout = Layout.of(sizes[part])
+                found = self._engine.recalled(np.concatenate(prompts[part]), layout)
+                found = found.reshape(-1, *memory.shape[:2], *memory.shape[3::2])
+                memory[:, :, first + part.start + layout.sequences, :, layout.positions] = found
+            self._memory = memory
+        return openings
+
+    def _fitted(self, held: Any, rows: int, tokens: int, kept: Ints) -> Any:
+        """Room for that much, and not far more. The first rows keep their `kept` tokens."""
+        if held is not None and rows <= held.shape[2] and tokens <= held.shape[4] <= 2 * tokens:
+            return held
+        writer = self._config.writer
+        attention, rows = writer.layers[0].attention, rows + len(kept)  # More may follow.
+        heads = attention.key_heads or attention.heads
+        fitted = self._engine.zeros(
+            (len(writer.order), 2, rows, heads, tokens, attention.head_width)
+        )
+        for row, used in enumerate(kept.tolist()):
+            fitted[:, :, row, :, :used] = held[:, :, row, :, :used]
+        return fitted
 
     def open(
-        self, texts: Sequence[Tokens], reads: Sequence[int], most: int = PASS_TOKENS
+        self, texts: Sequence[Tokens], reads: Sequence[int], most: int = PASS_TOKENS, first: int = 0
     ) -> Iterator[Logits]:
         """Feed the first tokens of each row. Yields the scores after its last `reads` tokens."""
         for part in _groups([*map(len, texts)], most):
-            if len(text := texts[part.start]) <= most or not self._causal:
-                yield self.feed(texts[part], reads[part], part.start)
+            row = first + part.start
+            if len(text := texts[part.start]) <= most or not self._config.writer.causal:
+                yield self.feed(texts[part], reads[part], row)
                 continue
             for start in range(0, len(text), most):
                 piece = text[start : start + most]
                 read = min(len(piece), start + len(piece) - len(text) + reads[part.start])
-                yield self.feed([piece], [max(1, read)], part.start)[: max(0, read)]
+                yield self.feed([piece], [max(1, read)], row)[: max(0, read)]
 
     def feed(self, texts: Sequence[Tokens], reads: Sequence[int], first: int = 0) -> Logits:
         """Several rows must all be empty, or all get one token."""
@@ -97,8 +123,7 @@ class Cache:
             self._own[:, :, row, :, used] = self._own[:, :, source, :, used]
             if self._memory is not None and self._owners[row] != self._owners[source]:
                 self._memory[:, :, row] = self._memory[:, :, source]
-            for facts in self.filled, self._sizes, self._owners:
-                facts[row] = facts[source]
+            self._facts[:, row] = self._facts[:, source]
         return order
 
 

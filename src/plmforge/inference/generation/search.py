@@ -18,6 +18,7 @@ class Attempt:
     """The search for one prompt's continuation."""
 
     prompt: list[int]
+    search: Search
     limit: int
     chance: np.random.Generator | None
     stops: Callable[[list[int]], bool]
@@ -25,6 +26,7 @@ class Attempt:
     tokens: list[int] = field(default_factory=list)
     """The result. Without beams, it grows as tokens are chosen."""
     finish: str | None = None
+    """Setting it from outside takes the text out of its batch."""
     beams: list[tuple[float, list[int], str]] = field(default_factory=list)
     """The best finished ones, with their scores and their reasons."""
 
@@ -39,30 +41,42 @@ class _Row:
 
 @dataclass(frozen=True)
 class Chooser:
-    own: Generation
-    search: Search
+    """Texts that share a batch may differ in all their settings but the number of beams."""
 
-    def run(self, cache: Cache, attempts: Sequence[Attempt]) -> Iterator[None]:
-        """Yields after each pass. A text leaves the batch when it ends."""
-        rows = [_Row(a, o, a.tokens) for a, o in zip(attempts, cache.openings, strict=True)]
-        logits = np.concatenate([*cache.open(cache.openings, [1] * len(rows))])
-        guess: list[int] = []
+    own: Generation
+    beams: int
+
+    def run(self, cache: Cache, arrivals: Callable[[], Sequence[Attempt]]) -> Iterator[None]:
+        """Yields after each pass. Before each, `arrivals` join the batch, and ended texts leave."""
+        children: list[tuple[int, _Row]] = []
         while True:
-            if self.search.num_beams > 1:
+            new = arrivals()
+            children = [child for child in children if not child[1].attempt.finish]
+            if not (children or new):
+                return
+            rows, guess, parts = list[_Row](), list[int](), []
+            if children:
+                rows = [children[i][1] for i in cache.branch([parent for parent, _ in children])]
+                guess = _guess(rows[0]) if len(rows) == self.beams == 1 and not new else []
+                fed = [row.tokens[-1:] + guess for row in rows]
+                parts.append(cache.feed(fed, [1 + len(guess)] * len(rows)))
+            if new:
+                first, room = len(rows), max(attempt.limit for attempt in new)
+                prompts = [attempt.prompt for attempt in new]
+                openings = cache.admit(prompts, first + len(new) * self.beams, room, first)
+                parts += cache.open(openings, [1] * len(new), first=first)
+                rows += [
+                    _Row(a, opening, a.tokens) for a, opening in zip(new, openings, strict=True)
+                ]
+            logits = np.concatenate(parts) if parts[1:] else parts[0]
+            if self.beams > 1:
                 children = self._branch(rows, logits)
             elif guess:
                 cache.filled[0] -= self._verify(rows[0], guess, logits)
-                children = [] if rows[0].attempt.finish else [(0, rows[0])]
+                children = [(0, rows[0])]
             else:
                 children = [(i, row) for i, row in enumerate(rows) if self._extend(row, logits[i])]
             yield
-            if not children:
-                return
-            rows = [children[i][1] for i in cache.branch([parent for parent, _ in children])]
-            guess = _guess(rows[0]) if len(rows) == self.search.num_beams == 1 else []
-            logits = cache.feed(
-                [row.tokens[-1:] + guess for row in rows], [1 + len(guess)] * len(rows)
-            )
 
     def _verify(self, row: _Row, guess: list[int], logits: Logits) -> int:
         """Choose as ever, for as long as that agrees with the guess. Returns the tokens wasted."""
@@ -74,10 +88,12 @@ class Chooser:
     def _extend(self, row: _Row, scores: Logits) -> bool:
         """Add a token, and tell whether the text goes on."""
         self._constrain(row, scores)
-        chance = row.attempt.chance
-        row.tokens.append(sample(scores, self.search, chance) if chance else int(scores.argmax()))
-        row.attempt.finish = self._finish(row.attempt, row.tokens)
-        return not row.attempt.finish
+        attempt, chance = row.attempt, row.attempt.chance
+        row.tokens.append(
+            sample(scores, attempt.search, chance) if chance else int(scores.argmax())
+        )
+        attempt.finish = self._finish(attempt, row.tokens)
+        return not attempt.finish
 
     def _finish(self, attempt: Attempt, tokens: list[int]) -> str | None:
         full = len(tokens) == attempt.limit
@@ -86,7 +102,7 @@ class Chooser:
         return "stop" if attempt.stops(tokens) else "length" if full else None
 
     def _constrain(self, row: _Row, scores: Logits) -> None:
-        own, search, count = self.own, self.search, len(row.tokens)
+        own, search, count = self.own, row.attempt.search, len(row.tokens)
         if (penalty := search.repetition_penalty) != 1:  # Keskar et al. 2019.
             seen = [*row.opening, *row.tokens]
             scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
@@ -102,7 +118,7 @@ class Chooser:
     def _branch(self, rows: list[_Row], logits: Logits) -> list[tuple[int, _Row]]:
         scores, groups = log_softmax(logits), dict[int, list[int]]()  # type: ignore[arg-type]
         # Enough that a full set of beams is left, even if the best candidates all end.
-        count = min(max(2, 1 + len(self.own.ends)) * self.search.num_beams, logits.shape[1])
+        count = min(max(2, 1 + len(self.own.ends)) * self.beams, logits.shape[1])
         for index, row in enumerate(rows):
             self._constrain(row, scores[index])
             groups.setdefault(id(row.attempt), []).append(index)
@@ -119,8 +135,8 @@ class Chooser:
     def _survivors(
         self, rows: list[_Row], found: list[tuple[float, int, int]]
     ) -> list[tuple[int, _Row]]:
-        search, attempt, going = self.search, rows[found[0][1]].attempt, []
-        width, power = search.num_beams, search.length_penalty
+        attempt, going = rows[found[0][1]].attempt, []
+        search, width, power = attempt.search, self.beams, attempt.search.length_penalty
         for rank, (score, parent, token) in enumerate(found):
             if rank and score == -np.inf:
                 break

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import batched, chain
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from plmforge.checkpoints.generation import Search
-from plmforge.inference.generation.cache import Cache, token_bytes
+from plmforge.inference.generation.cache import Cache, Tokens, token_bytes
 from plmforge.inference.generation.engines import Engine
 from plmforge.inference.generation.search import Attempt, Chooser
 from plmforge.support.console import warn
@@ -67,33 +67,36 @@ class Writer:
         return self.continued(self.prompter.sources(prompts, first))
 
     def continued(self, sources: Sequence[list[int]]) -> list[Continuation]:
-        attempts = [*map(self._attempt, sources)]
+        attempts = [*map(self.attempt, sources)]
         sizes = [len(each.prompt) + each.limit for each in attempts]
         for batch in self._batches(sources, sizes, self.search.num_beams):
-            for _ in self._run([attempts[index] for index in batch]):
+            for _ in self.passes(_once([attempts[index] for index in batch])):
                 pass
-        return [Continuation(self._text(a)[0], a.finish or "", a.tokens) for a in attempts]
+        return [Continuation(self.settled(a), a.finish or "", a.tokens) for a in attempts]
 
     def stream(self, prompt: Prompt) -> Iterator[str]:
-        """The text in pieces. Whatever a later token might still change is held back."""
-        attempt = self._attempt(self.prompter.sources([prompt])[0])
+        """The text in pieces."""
+        attempt = self.attempt(self.prompter.sources([prompt])[0])
 
         def pieces() -> Iterator[str]:
             shown = 0
-            for _ in self._run([attempt]):
-                text, settled = self._text(attempt)
-                if (end := len(text) if attempt.finish else settled) > shown:
-                    yield text[shown:end]
-                    shown = end
+            for _ in self.passes(_once([attempt])):
+                if piece := self.settled(attempt)[shown:]:
+                    yield piece
+                    shown += len(piece)
 
         return pieces()
 
-    def _run(self, attempts: list[Attempt]) -> Iterator[None]:
-        rows, room = len(attempts) * self.search.num_beams, max(a.limit for a in attempts)
-        cache = Cache(self.engine, self._network, [a.prompt for a in attempts], rows, room)
-        return Chooser(self.prompter.own, self.search).run(cache, attempts)
+    def passes(self, arrivals: Callable[[], Sequence[Attempt]]) -> Iterator[None]:
+        """One batch, for as long as it has a text to write."""
+        chooser = Chooser(self.prompter.own, self.search.num_beams)
+        return chooser.run(Cache(self.engine, self._network), arrivals)
 
-    def _attempt(self, source: list[int]) -> Attempt:
+    def rows_that_fit(self, tokens: int) -> int:
+        """In one batch, if the longest has so many tokens."""
+        return max(1, min(MOST_ROWS, CACHE_BYTES // (token_bytes(self._network) * tokens)))
+
+    def attempt(self, source: list[int]) -> Attempt:
         search, chance = self.search, None
         usual = max(USUAL_NEW_TOKENS, search.min_new_tokens)
         limit = min(search.max_new_tokens or usual, self.prompter.room(source))
@@ -110,23 +113,24 @@ class Writer:
             text = self.prompter.text(tokens[:-reach] or source, tokens[-reach:])
             return any(stop in text for stop in search.stop)
 
-        return Attempt(source, limit, chance, stops)
+        return Attempt(source, search, limit, chance, stops)
 
-    def _text(self, attempt: Attempt) -> tuple[str, int]:
-        """The text up to any stop string, and how much of it is final."""
+    def settled(self, attempt: Attempt) -> str:
+        """The text up to any stop string. Whatever a later token might change is held back."""
         text, stops = self.prompter.text(attempt.prompt, attempt.tokens), self.search.stop
         text = text[: min((text.find(s) for s in stops if s in text), default=len(text))]
+        if attempt.finish:
+            return text
         whole = text.rstrip("\ufffd")  # A character's bytes may come in several tokens.
         begun = (n for s in stops for n in range(1, len(s)) if whole.endswith(s[:n]))
-        return text, len(whole) - max(begun, default=0)
+        return whole[: len(whole) - max(begun, default=0)]
 
     def _batches(
         self, sources: Sequence[list[int]], sizes: list[int], beams: int
     ) -> Iterator[list[int]]:
         order, start = sorted(range(len(sources)), key=lambda index: -len(sources[index])), 0
         while start < len(order):
-            longest = max(sizes[index] for index in order[start : start + MOST_ROWS])
-            rows = min(MOST_ROWS, CACHE_BYTES // (token_bytes(self._network) * longest))
+            rows = self.rows_that_fit(max(sizes[i] for i in order[start : start + MOST_ROWS]))
             yield order[start : (start := start + max(1, rows // beams))]
 
     def log_chances(
@@ -148,23 +152,33 @@ class Writer:
             longest = max(map(len, wanted))
             shares = len(distinct) < len(batch) and longest <= LONGEST_BRANCH
             prompts = distinct if shares else [sources[index] for index in batch]
-            cache = Cache(self.engine, self._network, prompts, len(batch), longest)
-            logs = _branched(cache, owners.tolist(), wanted) if shares else _forced(cache, wanted)
+            cache = Cache(self.engine, self._network)
+            opened = cache, cache.admit(prompts, len(batch), longest)
+            logs = (
+                _branched(*opened, owners.tolist(), wanted) if shares else _forced(*opened, wanted)
+            )
             for index, own in zip(batch, logs, strict=True):
                 found[index] = np.array(own, float)
         return found
 
 
-def _forced(cache: Cache, targets: list[list[int]]) -> list[list[float]]:
-    texts = [[*own, *target[:-1]] for own, target in zip(cache.openings, targets, strict=True)]
+def _once(attempts: list[Attempt]) -> Callable[[], list[Attempt]]:
+    arrivals = iter([attempts])
+    return lambda: next(arrivals, [])
+
+
+def _forced(cache: Cache, openings: list[Tokens], targets: list[list[int]]) -> list[list[float]]:
+    texts = [[*own, *target[:-1]] for own, target in zip(openings, targets, strict=True)]
     # One row at a time stays in the processor's cache.
     rows = chain.from_iterable(cache.open(texts, [*map(len, targets)], SCORED_AT_ONCE))
     return [[log_softmax(next(rows))[token] for token in target] for target in targets]
 
 
-def _branched(cache: Cache, owners: list[int], targets: list[list[int]]) -> list[list[float]]:
+def _branched(
+    cache: Cache, openings: list[Tokens], owners: list[int], targets: list[list[int]]
+) -> list[list[float]]:
     """Targets with the same source share its pass, and then go a token at a time."""
-    logits = np.concatenate([*cache.open(cache.openings, [1] * len(cache.openings))])
+    logits = np.concatenate([*cache.open(openings, [1] * len(openings))])
     found, going = [list[float]() for _ in targets], [*enumerate(owners)]
     while True:
         logs = log_softmax(logits)  # type: ignore[arg-type]
