@@ -20,7 +20,7 @@ def invoke(*arguments):
 
 @pytest.mark.parametrize(
     "verb",
-    "train evaluate predict embed export demo pretrain vocab compress run".split(),
+    "train evaluate predict embed export demo pretrain vocab compress run serve".split(),
 )
 def test_python_has_the_same_options(verb):
     command, function = (inspect.signature(getattr(m, verb)).parameters for m in (main, plmforge))

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from plmforge.checkpoints.model import Checkpoint
 
@@ -54,6 +55,18 @@ def _plain(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&!#~:])", r"\\\1", " ".join(text.split()))
 
 
+def _scores(record: Mapping[str, Any], title: str, use: str) -> dict[str, Any]:
+    """In the Hub's form. The data set's own name would be a path."""
+    scores = {name: v for name, v in record.get("metrics", {}).items() if v is not None}
+    result = {
+        "task": {"type": use},
+        "dataset": {"name": "Held-out data", "type": "custom"},
+        "metrics": [{"type": name, "value": round(value, 4)} for name, value in scores.items()],
+    }
+    index = [{"name": title, "results": [result]}]
+    return {"metrics": [*scores], "model-index": index} if scores else {}
+
+
 def write_card(
     checkpoint: Checkpoint, folder: Path, library: str, limits: Sequence[str] = ()
 ) -> None:
@@ -68,6 +81,10 @@ def write_card(
         "library_name": library,
         "pipeline_tag": use,
         "base_model": origin and origin.commit and origin.name.partition("@")[0],
+        # The Hub wants a name and a link with `other`.
+        "license": origin and origin.commit and origin.licence != "other" and origin.licence,
+        "tags": ["plmforge"],
+        **_scores(record, title, use),
     }
     source = "scratch"
     if origin:

@@ -73,4 +73,5 @@ def joined_tasks(models: Mapping[str, Checkpoint]) -> Checkpoint:
         unit_vectors=any(model.config.unit_vectors for model in models.values()),
     )
     record = {"tasks": {name: model.record for name, model in models.items()}}
-    return replace(first, config=config, weights=weights, record=record, private={})
+    judged = {name: model.judged[""] for name, model in models.items()}
+    return replace(first, config=config, weights=weights, record=record, private={}, judged=judged)

@@ -2,16 +2,17 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from plmforge.checkpoints.model import Checkpoint
 from plmforge.text.duplicates import row_hashes
 from plmforge.text.windows import Text
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 INCOMPLETE = "incomplete"
 """Marks a memory that begins after the model's first training."""
@@ -27,6 +28,8 @@ def remember_rows(
     base: Checkpoint, trained: Sequence[Text], dev: Sequence[Text]
 ) -> dict[str, Tensor]:
     """Add a run's rows to those that its base model had already used."""
+    import torch
+
     salt = base.private.get("salt", torch.tensor(list(secrets.token_bytes(16)), dtype=torch.uint8))
     private = {"salt": salt} | {k: t for k, t in base.private.items() if k == INCOMPLETE}
     for name, texts in ("trained_rows", trained), ("dev_rows", dev):

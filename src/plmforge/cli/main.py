@@ -3,20 +3,21 @@
 import json
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 import plmforge
 from plmforge.cli import options as shared
+from plmforge.cli.evaluate import NamesItsFiles, evaluate
 from plmforge.cli.generate import generate
 from plmforge.cli.output import (
     print_compression,
     print_coverage,
-    print_labels,
     print_metrics,
     print_pretraining,
     print_report,
+    print_saved,
     print_vocabulary,
 )
 from plmforge.cli.serve import serve
@@ -45,10 +46,6 @@ def _root(
     ] = False,
 ) -> None:
     pass
-
-
-def _without(arguments: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in arguments.items() if key != name}
 
 
 @app.command()
@@ -146,33 +143,11 @@ def compress(
     """Make a model as fast as a budget of accuracy allows."""
     report = plmforge.compress(**locals()).report
     print_compression(report["compression"])
-    print(f"Saved {out} after {report['seconds']:.0f} s.")
+    print_saved(report, out)
     print_coverage(report)
 
 
-@app.command()
-def evaluate(
-    model: shared.Model,
-    data: Annotated[list[str], Argument(help="Labelled files or folders.")],
-    text_column: shared.TextColumn = None,
-    pair_column: shared.PairColumn = None,
-    label_column: shared.LabelColumn = None,
-    max_length: shared.MaxLength = None,
-    num_beams: shared.Beams = None,
-    as_json: shared.Json = False,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    threads: shared.Threads = None,
-) -> None:
-    """Score a model on labelled text, or a language model on any text."""
-    result = plmforge.evaluate(**_without(locals(), "as_json"))
-    if as_json:
-        print(json.dumps(result))
-    else:
-        unit = "tokens" if {"loss", "perplexity"} >= result["metrics"].keys() else "rows"
-        print(f"{result['task']}, {result['count']:,} {unit}")
-        print_metrics(result["metrics"])
-        print_labels(result.get("per_label", {}))
+app.command(cls=NamesItsFiles)(evaluate)
 
 
 @app.command()
@@ -184,6 +159,9 @@ def predict(
     text_column: shared.TextColumn = None,
     pair_column: shared.PairColumn = None,
     top_k: Annotated[int | None, Option(metavar="K", help="Add the K best answers.")] = None,
+    uncertain: Annotated[
+        int | None, Option(metavar="N", help="Keep only N varied rows, the best to label next.")
+    ] = None,
     labels: Annotated[
         str | None, Option(metavar="A,B,C", help="Choose among these, without training.")
     ] = None,
@@ -363,6 +341,7 @@ def demo(
         print(f"{prediction['label']:<12} {prediction['score']:.2f}  {text}")
     print(
         f'\nTry your own: plmforge predict {out}/model --text "Send the message to its recipients."'
+        f"\nOr in a browser: plmforge serve {out}/model"
     )
 
 

@@ -1,15 +1,38 @@
 """Results as people read them."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-PLAIN_NUMBERS = "loss", "perplexity", "reward", "reward_before", "kl"
+from plmforge.support.wording import metric_text
+
+SHOWN_CHANGES = 5
 
 
 def print_metrics(metrics: Mapping[str, float | None]) -> None:
     for name, value in metrics.items():
-        form = "7.4g" if name in ("rmse", "mae") else "7.3f" if name in PLAIN_NUMBERS else "7.2%"
-        print(f"{name:<21} {'none' if value is None else format(value, form)}")
+        print(f"{name:<21} {metric_text(value, name, 2):>7}")
+
+
+def print_comparison(found: Mapping[str, Any]) -> None:
+    points = [f"{100 * found[key]:+.2f}" for key in ("difference", "low", "high")]
+    verdict = (
+        "No clear difference" if found["verdict"] == "unclear" else f"It is {found['verdict']}"
+    )
+    print(
+        f"\nAgainst {found['model']}: {found['metric']} {found['old']:.2%} to {found['new']:.2%}, "
+        f"{points[0]} points (95% interval {points[1]} to {points[2]}). {verdict}."
+    )
+    print(f"{len(found['changed']):,} answers changed. --json lists them all.")
+    for change in "worse", "better":
+        print(f"{found[change]:,} got {change}{':' if found[change] else '.'}")
+        for row in [row for row in found["changed"] if row["change"] == change][:SHOWN_CHANGES]:
+            old, new, text = (row[key][:60] for key in ("old", "new", "text"))
+            print(f"  row {row['row']}: {old!r} to {new!r}: {text!r}")
+
+
+def print_saved(report: Mapping[str, Any], out: str, also: str = "") -> None:
+    print(f"Saved {out} after {report['seconds']:.0f} s{also}. See {Path(out, 'report.html')}.")
 
 
 def print_labels(table: Mapping[str, Mapping[str, float]]) -> None:
@@ -24,7 +47,7 @@ def print_labels(table: Mapping[str, Mapping[str, float]]) -> None:
 def print_report(report: Mapping[str, Any], out: str) -> None:
     if "compression" in report:
         print_compression(report["compression"])
-    print(f"Saved {out} after {report['seconds']:.0f} s.")
+    print_saved(report, out)
     if "loss_before" in report:
         rows, before = report["rows"]["dev"], report["loss_before"]
         print(f"On {rows:,} held-out rows{f' (the loss began at {before:.3f})' if before else ''}:")
@@ -106,7 +129,7 @@ def _print_writers(report: Mapping[str, Any], width: int) -> None:
 
 def print_pretraining(report: Mapping[str, Any], out: str) -> None:
     tokens = report["tokens"]
-    print(f"Saved {out} after {report['seconds']:.0f} s and {tokens['trained']:,} tokens.")
+    print_saved(report, out, f" and {tokens['trained']:,} tokens")
     print(
         f"Loss on {tokens['dev']:,} held-out tokens: {report['metrics']['loss']:.3f}, "
         f"from {report['loss_before']:.3f}."

@@ -181,6 +181,9 @@ class Judge:
             "max_drop": self.max_drop,
             "rows": {"choice": len(self.choice), "check": len(self.check)},
             "candidates": [self._entry(c, c is chosen, checks.get(c)) for c in self.candidates],
+            "source": self.subject.score(
+                np.concatenate([self.source.scores, theirs]), np.r_[self.choice, self.check]
+            ),
             "worst": self.subject.worst_part(ours, theirs, self.check),
         }
         return Verdict(chosen, np.concatenate([chosen.scores, ours]), report)

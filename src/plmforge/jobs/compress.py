@@ -4,19 +4,20 @@ import time as clock
 from dataclasses import replace
 
 from plmforge.checkpoints.bundle import Bundle, as_tensors
-from plmforge.checkpoints.folder import read_bundle, write_bundle
+from plmforge.checkpoints.folder import read_bundle
 from plmforge.checkpoints.model import TaskConfig
 from plmforge.checkpoints.seen_rows import INCOMPLETE
 from plmforge.inference.model import Model
 from plmforge.jobs.compression_run import CompressionRun
 from plmforge.jobs.inputs import Names
+from plmforge.jobs.reporting import Call
 from plmforge.jobs.writing import compress as writing
 from plmforge.jobs.writing.rows import split
 from plmforge.jobs.writing.run import Stages
 from plmforge.jobs.writing.scores import read_for
 from plmforge.recipes.compression import method_name, resolve
 from plmforge.support.atomic import NewFolder, PathLike
-from plmforge.support.console import note, warn
+from plmforge.support.console import note, remembering, warn
 from plmforge.support.hardware import set_up
 from plmforge.support.overrides import Overrides, given_settings
 from plmforge.text.columns import Columns
@@ -52,13 +53,14 @@ def compress(
 
     `report["compression"]` holds every candidate. Repeating an interrupted call resumes it.
     """
+    arguments = dict(locals())
     began, name = clock.monotonic(), method_name(method)
     given = given_settings(set, max_drop=max_drop, metric=metric, time=time, seed=seed)
     settings, hardware = resolve(name, with_units(given)), set_up(device, precision, threads)
     corpora = [] if corpus is None else find_corpora(corpus)
     inputs = [model, student, dev, *paths_of(corpora)]
     inputs += data if isinstance(data, list | tuple) else [data]
-    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder:
+    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder, remembering() as said:
         source = read_bundle(model)
         columns, deadline = (
             Columns.asked(text_column, pair_column, label=label_column),
@@ -96,7 +98,7 @@ def compress(
             bundle = run.run(examples, dev_examples, corpora, student)
         bundle.described.record["seconds"] = round(clock.monotonic() - began, 1)
         with folder.publish() as draft:
-            write_bundle(bundle, draft)
+            Call(compress, arguments, said).write(bundle, draft)
     return Model(bundle, device, precision, threads)
 
 

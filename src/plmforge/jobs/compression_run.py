@@ -34,6 +34,7 @@ from plmforge.jobs.study import Study, plan_study, unlabelled_texts
 from plmforge.objectives.supervised import Classifying
 from plmforge.recipes.compression import DEFAULT_METHOD, FINER_SPEEDUPS, FOR_WRITERS, METHODS
 from plmforge.recipes.pretraining import nominal_speed
+from plmforge.reports import judged
 from plmforge.support.atomic import PathLike
 from plmforge.support.console import note
 from plmforge.support.errors import InputError
@@ -181,8 +182,8 @@ class CompressionRun:
             **settings.model_dump(exclude=FREE_SETTINGS),
         }
         store = RunStore(self.scratch / "pool.safetensors", identity, overwrite=self.overwrite)
-        # The last candidates and the check take about as long as scoring the source twice.
-        closing = SECONDS_TO_FINISH + 2 * len(study.held_out) / judge.teacher.texts_per_second
+        # The last candidates, the check and the report take about as long as this.
+        closing = SECONDS_TO_FINISH + 2.5 * len(study.held_out) / judge.teacher.texts_per_second
         deadline = self.deadline - closing
         if store.started:
             state, progress = store.load()
@@ -250,9 +251,19 @@ class CompressionRun:
         }
         described = replace(chosen.described, config=config, record=record, origin=source.origin)
         private = self._memory(chosen, study, trained, start)
-        return replace(
+        result = replace(
             chosen, described=described, private={k: t.numpy() for k, t in private.items()}
         )
+        assert config.task
+        task, rows = replace(subject.task, config=config.task), study.rows.select(study.held_out)
+        model, rows = (
+            Model(result, "cpu", "auto", self.hardware.threads),
+            replace(rows, documents=[]),
+        )
+        described.judged = {
+            "": judged.judge(task, rows, judged.answered(model, task, rows), subject.metric)
+        }
+        return result
 
     def _memory(
         self, chosen: Bundle, study: Study, trained: list[Text], start: Checkpoint | None

@@ -201,10 +201,7 @@ class FineTune:
             "base_model": result.origin and result.origin.model_dump(),
             "settings": self.settings.model_dump() | progress.chosen,
             "hardware": str(self.hardware),
-            "history": progress.history,
-            "best_step": progress.history[progress.best]["step"],
-            "stopped": progress.stopped,
-            "loop_seconds": round(progress.seconds, 1),
+            **progress.record(),
         }
         return result
 

@@ -13,6 +13,7 @@ from plmforge.nn.layout import Ints
 from plmforge.nn.network import Network
 from plmforge.objectives.supervised import Classifying, Contrasting, Supervised
 from plmforge.recipes.fine_tuning import FineTuning
+from plmforge.reports.judged import judge
 from plmforge.support.console import note, warn
 from plmforge.support.errors import listing
 from plmforge.tasks.classification import Classification, class_weights
@@ -123,4 +124,12 @@ class Learner:
             task=task, network=start.config.network.but(mix=network.config.mix)
         )
         weights = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-        return Checkpoint(config, weights, start.tokenizer, start.origin, record, private)
+        final = replace(splits.task, config=task)
+        answers = (
+            slice(None),
+            final.calibrated(outputs.cpu().numpy()),
+            objective.part(splits.dev)[0],
+        )
+        judged = {"": judge(final, splits.rows.select(splits.dev), [answers], splits.metric)}
+        parts = config, weights, start.tokenizer, start.origin, record, private
+        return Checkpoint(*parts, judged=judged)

@@ -8,6 +8,7 @@ from typing import Any
 from plmforge.checkpoints.model import TaskConfig
 from plmforge.inference import untrained
 from plmforge.inference.model import Model, overlapped
+from plmforge.inference.uncertain import check_picking, pick
 from plmforge.jobs.inputs import Names, choose_input, counted
 from plmforge.jobs.load import load
 from plmforge.support.atomic import PathLike
@@ -43,6 +44,7 @@ def predict(
     text_column: Names = None,
     pair_column: str | None = None,
     top_k: int | None = None,
+    uncertain: int | None = None,
     labels: Names = None,
     template: str | None = None,
     examples: Data = None,
@@ -57,12 +59,17 @@ def predict(
     """Return the input's rows in order, each with the answer to the model's task.
 
     `labels` chooses among those names, and `keyphrases` finds that many, without any training.
+    `uncertain` keeps only that many varied rows, those that are best to label next.
     With `out`, a file or `-`, stream them there in bounded memory and return nothing.
     """
     data = choose_input(data, text, text_pair)
     loaded = load(model, max_length=max_length, device=device, precision=precision, threads=threads)
     if (labels and keyphrases is not None) or ((template or examples is not None) and not labels):
         raise InputError("--template and --examples go with --labels, and --keyphrases with none.")
+    if uncertain is not None:
+        if labels or keyphrases is not None:
+            raise InputError("--uncertain goes with a trained model's own task.")
+        check_picking(loaded, uncertain)
     trained, kind = (None, PLAIN) if labels or keyphrases is not None else loaded.reads
     stream: Callable[[Any], Iterator[Any]] = partial(loaded.predict_stream, top_k=top_k)
     names = [n.strip() for n in (labels.split(",") if isinstance(labels, str) else labels or ())]
@@ -74,8 +81,14 @@ def predict(
         stream = partial(overlapped, untrained.keyphrases(loaded, keyphrases))
     stream([])  # Refuses a bad `top_k` before the input is read.
     table, columns = open_texts(data, Columns.asked(text_column, pair_column), trained, kind)
-    example = _example(loaded, top_k, names, bool(keyphrases))
-    return answer_rows(table, stream(texts_of(table, columns, kind)), example, out, overwrite)
+    example, texts = (
+        _example(loaded, top_k, names, bool(keyphrases)),
+        texts_of(table, columns, kind),
+    )
+    if uncertain is not None:
+        picks = pick(loaded, counted(texts, table.count, "Predicting"), uncertain, top_k)
+        return answer_rows(table, picks, example, out, overwrite, counts=False)
+    return answer_rows(table, stream(texts), example, out, overwrite)
 
 
 def _shots(data: Data) -> list[tuple[str, str]]:
@@ -91,6 +104,8 @@ def answer_rows(
     example: Prediction,
     out: PathLike | None,
     overwrite: bool,
+    *,
+    counts: bool = True,
 ) -> list[Row] | None:
     """Each row of the table, joined with its answer."""
     flat = out is not None and bool(FLAT_FORMATS & set(Path(str(out).lower()).suffixes[-2:]))
@@ -102,7 +117,9 @@ def answer_rows(
         return {renamed[column]: cell for column, cell in row.items()} | prediction
 
     def rows() -> Iterator[Row]:
-        for (_, row), prediction in counted(answers, table.count, "Predicting"):
+        for (_, row), prediction in (
+            counted(answers, table.count, "Predicting") if counts else answers
+        ):
             yield joined(row, shaped(prediction))
 
     if out is None:

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import get_args
 
 from plmforge.checkpoints.bundle import Bundle
-from plmforge.checkpoints.folder import read_checkpoint, write_bundle
+from plmforge.checkpoints.folder import read_checkpoint
 from plmforge.checkpoints.vocabulary import read_vocabulary
 from plmforge.inference.model import Model
 from plmforge.jobs.corpus import learn_vocabulary, part_of_vocabulary
 from plmforge.jobs.inputs import Names, as_names
 from plmforge.jobs.pretraining_run import PretrainingRun, Texts
+from plmforge.jobs.reporting import Call
 from plmforge.jobs.starting_model import (
     check_fit,
     check_teacher,
@@ -21,7 +22,7 @@ from plmforge.jobs.starting_model import (
 from plmforge.recipes.encoders import RECIPES, read_recipe, resolve
 from plmforge.recipes.pretraining import BUDGETS
 from plmforge.support.atomic import NewFolder, PathLike
-from plmforge.support.console import note
+from plmforge.support.console import note, remembering
 from plmforge.support.errors import InputError
 from plmforge.support.hardware import set_up
 from plmforge.support.overrides import Overrides, given_settings
@@ -61,7 +62,7 @@ def pretrain(
 
     `recipe` is a name or a TOML file. Repeating an interrupted call resumes it.
     """
-    began = clock.monotonic()
+    arguments, began = dict(locals()), clock.monotonic()
     name, given = read_recipe(recipe)
     kind = vocab if vocab in get_args(Kind) and not Path(str(vocab)).exists() else None
     options: dict[str, object] = {
@@ -86,7 +87,7 @@ def pretrain(
     texts = Texts(find_corpora(corpus), () if dev is None else find_corpora(dev))
     inputs = [*paths_of([*texts.corpora, *texts.dev]), vocab, teacher, settings.model]
     inputs += [] if recipe in RECIPES else [recipe]
-    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder:
+    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder, remembering() as said:
         base = read_checkpoint(settings.model) if settings.model else None
         if base and base.config.generation and not (name or given.keys() & {*BUDGETS}):
             given["epochs"] = 1
@@ -116,6 +117,6 @@ def pretrain(
         del run
         finished.record |= {"recipe": name, "seconds": round(clock.monotonic() - began, 1)}
         with folder.publish() as draft:
-            write_bundle(bundle := Bundle.of(finished), draft)
+            Call(pretrain, arguments, said).write(bundle := Bundle.of(finished), draft)
             copy_logs(folder.scratch, draft)
     return Model(bundle, device, precision, threads)

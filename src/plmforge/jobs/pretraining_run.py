@@ -227,10 +227,7 @@ class PretrainingRun:
             },
             "metrics": {"loss": best["loss"], **best["terms"]},
             "loss_before": first["loss"],
-            "history": progress.history,
-            "best_step": best["step"],
-            "stopped": progress.stopped,
-            "loop_seconds": round(progress.seconds, 1),
+            **progress.record(),
         }
         private = {k: t for k, t in start.private.items() if not k.startswith(SCAFFOLD)} | scaffold
         return Checkpoint(start.config, weights, start.tokenizer, start.origin, record, private)

@@ -48,4 +48,5 @@ def refit(
     if again.record["stopped"]:
         return scored
     record = scored.record | {"refit_rows": len(splits.texts)}
-    return replace(again, config=again.config.but(task=scored.config.task), record=record)
+    config = again.config.but(task=scored.config.task)
+    return replace(again, config=config, record=record, judged=scored.judged)

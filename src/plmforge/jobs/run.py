@@ -18,7 +18,18 @@ from plmforge.support.errors import InputError, listing, reading, unknown
 from plmforge.text.readers.nested import collection_files
 
 VERBS = ("vocab", "pretrain", "train", "compress", "evaluate", "export")
-PATH_OPTIONS = {"data", "corpus", "dev", "model", "vocab", "teacher", "student", "extend", "recipe"}
+PATH_OPTIONS = {
+    "data",
+    "corpus",
+    "dev",
+    "model",
+    "vocab",
+    "teacher",
+    "student",
+    "extend",
+    "recipe",
+    "against",
+}
 NOT_FOR_STAGES = {"out", "overwrite"}
 REFERENCE = re.compile(r"@([\w-]+)(#.*)?")
 
@@ -104,7 +115,9 @@ def _run_stage(out: Path, stage: Stage, hardware: Stage, overwrite: bool) -> dic
     if not skipped:
         options = hardware | ({"precision": "auto"} if verb == "export" else {}) | stage
         del options["verb"]
-        if writes:
+        if not writes:  # Its report and its list of errors are the stage's own to replace.
+            options["overwrite"] = overwrite or "inputs" in earlier
+        else:
             restarts = earlier.get("started", inputs) != inputs and not out.exists()
             options |= {"out": out, "overwrite": overwrite or is_ours or restarts}
         _write(stamp, earlier | {"started": inputs})

@@ -23,8 +23,8 @@ from plmforge.text.tables import Data
 MOST_TOKENS = 200_000
 
 
-def score_corpus(model: Model, data: Data, text_column: Names) -> dict[str, Any]:
-    """Models with one vocabulary and length are scored on the very same masks."""
+def score_corpus(model: Model, data: Data, text_column: Names) -> tuple[dict[str, Any], float]:
+    """With the standard error. Models with one vocabulary and length get the very same masks."""
     checkpoint, config, corpora = model.bundle.described, model.config, find_corpora(data)
     length = min(config.window, config.max_length or CONTINUED_LENGTH)
     assemble, picks = Assembler(checkpoint.tokenizer, length, None), []
@@ -41,8 +41,9 @@ def score_corpus(model: Model, data: Data, text_column: Names) -> dict[str, Any]
         objective, Trainee(model.on_torch.network, objective), checkpoint.mask_id, ordinary
     )
     held_out = HeldOut(setting, assemble, picks, model.on_torch.hardware.pass_tokens)
+    score, _ = held_out()
     return {
         "task": "masked_words",
         "count": held_out.tokens,
-        "metrics": {"loss": held_out()[0].loss},
-    }
+        "metrics": {"loss": score.loss},
+    }, score.noise

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from plmforge.checkpoints.bundle import Bundle
-from plmforge.checkpoints.folder import generates, write_bundle
+from plmforge.checkpoints.folder import generates
 from plmforge.checkpoints.model import Checkpoint
 from plmforge.checkpoints.one_head import split_name
 from plmforge.compression.budget import rows_needed
@@ -21,6 +21,7 @@ from plmforge.jobs.inputs import Names
 from plmforge.jobs.int8_default import seconds_to_round, with_int8
 from plmforge.jobs.new_task import read_encoder
 from plmforge.jobs.refit import needs_refit, refit
+from plmforge.jobs.reporting import Call
 from plmforge.jobs.splits import Splits, make_splits
 from plmforge.jobs.study import TooFewRows, unlabelled_texts
 from plmforge.jobs.task_rows import TaskRows, read_tasks
@@ -33,7 +34,7 @@ from plmforge.recipes.compression import method_name, resolve
 from plmforge.recipes.fine_tuning import FineTuning, check_settings
 from plmforge.recipes.transfer import Methods
 from plmforge.support.atomic import NewFolder, PathLike
-from plmforge.support.console import note, warn
+from plmforge.support.console import note, remembering, warn
 from plmforge.support.errors import InputError
 from plmforge.support.hardware import set_up
 from plmforge.support.overrides import Overrides, given_settings, split_off
@@ -87,7 +88,7 @@ def train(
     What is not given is chosen from the data and the hardware. Repeating an interrupted call
     resumes it.
     """
-    began = clock.monotonic()
+    arguments, began = dict(locals()), clock.monotonic()
     methods = Methods.named(method)
     given = methods.settings | given_settings(
         set,
@@ -131,7 +132,9 @@ def train(
     inputs = [dev, *paths_of(corpora), *(data if isinstance(data, list | tuple) else [data])]
     inputs += [item.partition("=")[2] or item for item in inputs if isinstance(item, str)]
     inputs += [model] if model and split_name(model)[1] else []  # Its other tasks would be lost.
-    with NewFolder(out, overwrite=overwrite, inputs=[*inputs, *own_options.values()]) as folder:
+    inputs += own_options.values()
+    with NewFolder(out, overwrite=overwrite, inputs=inputs) as folder, remembering() as said:
+        call = Call(train, arguments, said)
         read = read_tasks(data, options, own_options, asked)
         first = next(iter(read.values()))
         if first.examples.kind in WRITING or asked.prompted or asked.feedback:
@@ -142,7 +145,7 @@ def train(
             stages = Stages(hardware, folder.scratch, began + (asked.time or math.inf), overwrite)
             shrinker = (shrinker_name, shrinking, compressing) if shrinking else None
             bundle = _writer(read, model, asked, given, stages, shrinker)
-            return _published(bundle, folder, methods, began, device, precision, threads)
+            return _published(bundle, folder, call, methods, began, device, precision, threads)
         name, base = _base_model(model, read, asked)
         if shrinking:
             check_method(shrinker_name, shrinking, base, first.examples.kind, None)
@@ -218,16 +221,16 @@ def train(
             )
             bundle = _compressed(run, splits, corpora)
         bundle.described.record["baseline"] = baseline
-        return _published(bundle, folder, methods, began, device, precision, threads)
+        return _published(bundle, folder, call, methods, began, device, precision, threads)
 
 
 def _published(
-    bundle: Bundle, folder: NewFolder, methods: Methods, began: float, *hardware: Any
+    bundle: Bundle, folder: NewFolder, call: Call, methods: Methods, began: float, *hardware: Any
 ) -> Model:
     seconds = round(clock.monotonic() - began, 1)
     bundle.described.record |= {"methods": methods.transfer, "seconds": seconds}
     with folder.publish() as draft:
-        write_bundle(bundle, draft)
+        call.write(bundle, draft)
     return Model(bundle, *hardware)
 
 

@@ -14,6 +14,7 @@ from plmforge.objectives.sequences import Assembler, Pick
 from plmforge.objectives.step import Setting, Step
 from plmforge.objectives.writing import Writing, target_tokens
 from plmforge.tasks.batches import runs
+from plmforge.tasks.metrics import ratio_error
 from plmforge.tasks.objective import Score
 from plmforge.text.corpus.windows import Spans
 
@@ -91,6 +92,10 @@ def spread_picks(spans: Spans, strangers: Spans, tokens: float) -> list[Pick]:
     return [Pick(spans, index, _key(index), strangers) for index in places]
 
 
+# The held-out loss gets its standard error from the spread of its passes.
+FEWEST_PARTS = 16
+
+
 class HeldOut:
     """Scores fixed corruptions at the standard rate, and without a teacher if it can."""
 
@@ -112,10 +117,14 @@ class HeldOut:
 
     @torch.no_grad()
     def __call__(self) -> tuple[Score, torch.Tensor]:
-        step, sums = self._step, Counter[str]()
+        step, sums, parts = self._step, Counter[str](), []
         rows = np.argsort(-step.sizes, kind="stable")
-        for run in runs(step.sizes[rows], self._pass_tokens):
-            sums.update({name: float(total) for name, total in step.loss_sums(rows[run]).items()})
+        most = min(self._pass_tokens, max(1, int(step.sizes.sum()) // FEWEST_PARTS))
+        for run in runs(step.sizes[rows], most):
+            own = {name: float(total) for name, total in step.loss_sums(rows[run]).items()}
+            sums.update(own)
+            if term := step.terms(rows[run]).get(self._main or ""):
+                parts.append((own.get(self._main or "", 0), term.count))
         terms = {name: sums[name] / term.count for name, term in step.terms(rows).items()}
         loss = terms[self._main] if self._main else sum(terms.values())
-        return Score(None, loss, terms=terms), torch.empty(0)
+        return Score(None, loss, ratio_error(parts), terms), torch.empty(0)

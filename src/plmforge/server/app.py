@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
@@ -12,7 +13,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-import plmforge
 from plmforge.server import openai, tei
 from plmforge.server.errors import Refusal, refusal
 from plmforge.server.guard import Guard
@@ -23,7 +23,7 @@ from plmforge.support.pages import templates
 def create_app(service: Service, key: str | None) -> FastAPI:
     app = FastAPI(
         title="plmforge",
-        version=plmforge.__version__,
+        version=version("plmforge"),
         docs_url=None,  # These two pages load their scripts from another host.
         redoc_url=None,
         redirect_slashes=False,

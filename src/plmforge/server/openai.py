@@ -208,7 +208,8 @@ def _message(message: Message) -> dict[str, str]:
 
 def _writer(service: Service, body: Sampling) -> Writer:
     writer = service.writing.writer
-    if asked := [name for name in UNSUPPORTED if getattr(body, name, None)]:
+    asked = [name for name in UNSUPPORTED if getattr(body, name, None)]
+    if asked := asked + ["logprobs"] * (type(body.logprobs) is int):  # 0 asks for some, too.
         raise Refusal(400, f"{asked[0]} is not supported.")
     options = body.model_dump(
         include={"temperature", "top_p", "top_k", "repetition_penalty", "stop"}

@@ -1,6 +1,7 @@
 """`/predict`, `/embed`, `/rerank` and `/info`, as text-embeddings-inference has them."""
 
 import asyncio
+from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -8,7 +9,6 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-import plmforge
 from plmforge.server.errors import Json, Problem, Refusal
 from plmforge.server.routes import Body, JsonRoute, one_of, problems, texts_to_embed
 from plmforge.server.service import SCORED, Cut, Outputs, Predictions, Service
@@ -249,7 +249,7 @@ def _info(service: Service) -> dict[str, Any]:
         "max_client_batch_size": limits.max_batch,
         "auto_truncate": model.config.max_length is not None,
         "tokenization_workers": 1,
-        "version": plmforge.__version__,
+        "version": version("plmforge"),
         "task": task,
         "inputs": service.sides,
     }

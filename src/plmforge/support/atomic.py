@@ -22,17 +22,22 @@ def _flush(path: Path) -> None:
 
 
 def _taken(path: PathLike) -> InputError:
-    return InputError(f"{path} already exists. Choose another --out, or add --overwrite.")
+    return InputError(f"{path} already exists. Choose another name, or add --overwrite.")
+
+
+def free_file(path: PathLike, *, overwrite: bool) -> Path:
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise InputError(f"{path} is not a regular file. Give the name of a file.")
+    if target.exists() and not overwrite:
+        raise _taken(path)
+    return target
 
 
 @contextmanager
 def new_file(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
     """Yield a path to write, which takes the place of `path` if the block succeeds."""
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not target.is_file():
-        raise InputError(f"{path} is not a regular file. Give --out the name of a file.")
-    if target.exists() and not overwrite:
-        raise _taken(path)
+    target = free_file(path, overwrite=overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.draft")
     try:

@@ -5,7 +5,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
+from functools import partial
 
 LOG_EVERY_SECONDS = 20
 
@@ -21,8 +23,24 @@ log.addHandler(_Stderr())
 log.setLevel(log.level or logging.INFO)
 log.propagate = False
 
-note = log.info
-warn = log.warning
+Said = list[tuple[int, str]]
+_said = ContextVar[Said | None]("said", default=None)
+
+
+def _say(level: int, message: str) -> None:
+    if (said := _said.get()) is not None:
+        said.append((level, message))
+    log.log(level, message)
+
+
+note, warn = partial(_say, logging.INFO), partial(_say, logging.WARNING)
+
+
+@contextmanager
+def remembering() -> Iterator[Said]:
+    """Gathers notes and warnings, whatever the logger's level."""
+    with _said.set(said := Said()):
+        yield said
 
 
 @contextmanager
@@ -30,7 +48,8 @@ def quiet() -> Iterator[None]:
     level = log.level
     log.setLevel(logging.ERROR)
     try:
-        yield
+        with _said.set(None):
+            yield
     finally:
         log.setLevel(level)
 
@@ -63,5 +82,5 @@ class _ProgressLines:
             self.shown_at, self.shown = now, done
         elif now - self.shown_at >= LOG_EVERY_SECONDS and done > self.shown:
             left = (1 - done) * (now - self.shown_at) / (done - self.shown)
-            note(f"{self.title}: {done:.0%}, {timedelta(seconds=round(left))} left")
+            log.info(f"{self.title}: {done:.0%}, {timedelta(seconds=round(left))} left")
             self.shown_at, self.shown = now, done

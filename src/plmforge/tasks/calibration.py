@@ -11,6 +11,7 @@ from torch import Tensor
 from plmforge.checkpoints.model import TaskConfig
 from plmforge.nn.layout import Ints
 from plmforge.support.console import warn
+from plmforge.tasks.metrics import wilson
 from plmforge.tasks.task import Metrics, Tallies, Task
 
 TEMPERATURES = 0.02, 50.0
@@ -64,9 +65,7 @@ def find_threshold(
     """
     order = np.argsort(-confidence, kind="stable")
     ranked, count = confidence[order], np.arange(1, len(order) + 1)
-    share = np.cumsum(right[order]) / count
-    spread = Z * np.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
-    bound = (share + Z**2 / (2 * count) - spread) / (1 + Z**2 / count)
+    bound, _ = wilson(np.cumsum(right[order]) / count, count, Z)
     last_of_ties = np.r_[ranked[1:] < ranked[:-1], True]
     holds = np.flatnonzero((bound >= precision) & last_of_ties)
     if len(holds):

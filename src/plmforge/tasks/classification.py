@@ -1,6 +1,5 @@
 """One label for each text."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from plmforge.support.errors import InputError, listing
+from plmforge.tasks.metrics import precision_and_recall
 from plmforge.tasks.task import (
     Encoded,
     Floats,
@@ -25,13 +25,7 @@ from plmforge.text.examples import Examples
 from plmforge.text.windows import Ints
 
 MAX_CLASSES = 20_000
-METRICS = {
-    "accuracy": ("accuracy_score", {}),
-    "macro_f1": ("f1_score", {"average": "macro"}),
-    "weighted_f1": ("f1_score", {"average": "weighted"}),
-    "balanced_accuracy": ("balanced_accuracy_score", {}),
-    "mcc": ("matthews_corrcoef", {}),
-}
+METRICS = "accuracy", "macro_f1", "weighted_f1", "balanced_accuracy", "mcc"
 CALIBRATION_BINS = 10
 
 
@@ -43,7 +37,7 @@ class Classification(Task):
     """Of each class in the loss. One with none has no rows to defend it, and is left out."""
     smoothing: float = 0.0
 
-    metrics_to_choose = tuple(METRICS)
+    metrics_to_choose = METRICS
     blank: ClassVar[Prediction] = {"label": None, "score": None}
     nothing = 0
     ranks_answers = True
@@ -91,13 +85,24 @@ class Classification(Task):
         return scores
 
 
-def class_score(metric: str, true: Ints, predicted: Ints) -> float:
-    from sklearn import metrics
+def class_counts(true: Ints, predicted: Ints, size: int) -> Floats:
+    """Each class's right, given and true rows, `[3, classes]`."""
+    parts = true[true == predicted], predicted, true
+    return np.array([np.bincount(part, minlength=size) for part in parts], float)
 
-    function, options = METRICS[metric]
-    # It warns of classes that only one side has, which is usual in a small split.
-    with warnings.catch_warnings(action="ignore"):
-        return float(getattr(metrics, function)(true, predicted, **options))
+
+def class_score(metric: str, true: Ints, predicted: Ints) -> float:
+    """As scikit-learn defines them. Its checks would take most of the time of an interval."""
+    counts = class_counts(true, predicted, max(true.max(), predicted.max()) + 1)
+    right, given, wanted = counts
+    each, total = precision_and_recall(*counts), len(true)
+    if metric == "mcc":
+        spread = (total**2 - given @ given) * (total**2 - wanted @ wanted)
+        return float((total * right.sum() - given @ wanted) / spread**0.5) if spread else 0.0
+    if metric == "accuracy":
+        return float(right.sum() / total)
+    weights = {"macro_f1": given + wanted > 0, "weighted_f1": wanted}.get(metric, wanted > 0)
+    return float(np.average(each["f1" if "f1" in metric else "recall"], weights=weights))
 
 
 def class_weights(counts: Ints, *, balanced: bool) -> Floats:

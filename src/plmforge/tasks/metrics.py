@@ -1,5 +1,8 @@
 """The metrics that several tasks share."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -74,3 +77,19 @@ def best_cut(scores: Floats, worth: Floats) -> float:
     edges = np.r_[scores[0] + 1, scores, scores[-1] - 1]
     taken = int(np.where(edges[:-1] > edges[1:], worth, -np.inf).argmax())
     return float(edges[taken : taken + 2].mean())
+
+
+def ratio_error(parts: Sequence[tuple[float, float]]) -> float:
+    """The standard error of a mean loss, from the sum and the count of each independent part."""
+    if len(parts) < 2:
+        return 0.0
+    sums, counts = np.array(parts).T
+    gaps = sums - counts * sums.sum() / counts.sum()
+    return float(gaps.std(ddof=1) / counts.mean() / len(parts) ** 0.5)
+
+
+def wilson[Share: (float, Floats)](share: Share, count: Any, z: float) -> tuple[Share, Share]:
+    """The ends of an interval for a share of `count` trials (Wilson 1927)."""
+    spread = z * np.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    middle, scale = share + z**2 / (2 * count), 1 + z**2 / count
+    return (middle - spread) / scale, (middle + spread) / scale

@@ -38,7 +38,8 @@ class Score:
     """Pre-training has none."""
     loss: float
     noise: float = 0.0
-    """A difference in the metric that a few lucky rows could explain."""
+    """A difference in the metric that a few lucky rows could explain. Without a metric, the
+    standard error of the loss."""
     terms: dict[str, float] = field(default_factory=dict)
 
     def beats(self, other: Score) -> bool:

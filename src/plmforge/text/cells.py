@@ -48,7 +48,9 @@ def label_key(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0$|(?<=\w)\.$", r"\1", folded)
 
 
-def find_classes(labels: Iterable[str], known: Sequence[str] = ()) -> list[str]:
+def find_classes(
+    labels: Iterable[str], known: Sequence[str] = (), *, silently: bool = False
+) -> list[str]:
     """The known classes, then the new ones in order, each under its commonest spelling."""
     spellings = {label_key(name): [name] for name in known}
     counts = Counter(labels)
@@ -56,7 +58,7 @@ def find_classes(labels: Iterable[str], known: Sequence[str] = ()) -> list[str]:
         forms = spellings.setdefault(label_key(label), [])
         if label not in forms:
             forms.append(label)
-    merged = [forms for forms in spellings.values() if len(forms) > 1]
+    merged = [forms for forms in spellings.values() if len(forms) > 1 and not silently]
     for forms in merged[:3]:
         note(f"Labels {listing(forms)} are one class, {listing(forms[:1])}.")
     if len(merged) > 3:

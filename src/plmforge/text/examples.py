@@ -89,13 +89,15 @@ class Examples:
     """Each row's right answer, in the form of its task."""
     groups: list[str] = field(default_factory=list)
     times: list[str] = field(default_factory=list)
+    places: list[tuple[str, int]] = field(default_factory=list)
+    """Each row's file, and its number there."""
     kind: Kind = PLAIN
     documents: list[str] = field(default_factory=list)
     """The collection in which the rows' queries search, if they come with one."""
 
     def _with_rows(self, change: Callable[[str], list[Any]]) -> Examples:
         rows: dict[str, Any] = {
-            name: change(name) for name in ("texts", "labels", "groups", "times")
+            name: change(name) for name in ("texts", "labels", "groups", "times", "places")
         }
         return replace(self, **rows)
 
@@ -178,6 +180,7 @@ def _add_rows(examples: Examples, table: Table, columns: Columns) -> None:
             examples.labels.append(truth)
             examples.groups.append(group)
             examples.times.append(time)
+            examples.places.append((table.name, number))
     except InputError:
         raise
     except (ValueError, TypeError) as error:

@@ -32,15 +32,20 @@ class Output:
     """Rows like the real ones that cost nothing to make, for formats that must look ahead."""
 
 
+def output_format(path: PathLike) -> str:
+    name = Path(path).name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix not in TEXT_FORMATS and Path(name).suffix not in BINARY_FORMATS:
+        raise unknown("output format", Path(name).suffix, [*TEXT_FORMATS, *BINARY_FORMATS])
+    return suffix
+
+
 def write_rows(output: Output, path: PathLike, *, overwrite: bool) -> None:
     """`-` is the standard output, which takes JSON Lines."""
     if str(path) == "-":
         _json_lines(output, sys.stdout)
         return
-    name = Path(path).name.lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
-    if suffix not in TEXT_FORMATS and Path(name).suffix not in BINARY_FORMATS:
-        raise unknown("output format", Path(name).suffix, [*TEXT_FORMATS, *BINARY_FORMATS])
+    name, suffix = Path(path).name.lower(), output_format(path)
     with new_file(path, overwrite=overwrite) as draft:
         if suffix in BINARY_FORMATS:
             BINARY_FORMATS[suffix](output, draft)

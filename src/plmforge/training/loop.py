@@ -20,6 +20,7 @@ from plmforge.training.settings import LoopSettings
 from plmforge.training.strategy import Strategy
 
 SCORING_SHARE = 0.1
+CURVE_POINTS = 50
 
 Validate = Callable[[], tuple[Score, Tensor]]
 """Scores the network on the dev split. The tensor, its outputs, is kept with the best weights."""
@@ -43,6 +44,17 @@ class Progress:
     stopped: str | None = None
     chosen: dict[str, float] = field(default_factory=dict)
     """Settings that were chosen before the loop began, which a resumed run must still know."""
+    curve: list[list[float]] = field(default_factory=list)
+    """For each stretch of the run: its last step, the sum of its losses, and their count."""
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "history": self.history,
+            "training_loss": [[step, round(total / count, 4)] for step, total, count in self.curve],
+            "best_step": self.history[self.best]["step"],
+            "stopped": self.stopped,
+            "loop_seconds": round(self.seconds, 1),
+        }
 
 
 @dataclass(frozen=True)
@@ -161,10 +173,17 @@ class Loop:
             if self.progress.stopped == "diverged":
                 continue
             if math.isfinite(values.pop("norm") + values["loss"]):
+                self._add_to_curve(values["step"], values["loss"])
                 self._tell("train", values)
             else:
                 self.progress.step = int(values["step"]) - 1
                 self._diverged()
+
+    def _add_to_curve(self, step: float, loss: float) -> None:
+        curve = self.progress.curve
+        ended = not curve or self._done() * CURVE_POINTS > len(curve)
+        _, total, count = (0, 0, 0) if ended else curve.pop()
+        curve.append([step, total + loss, count + 1])
 
     def _tell(self, split: str, values: dict[str, float]) -> None:
         if self.observe:

@@ -16,13 +16,13 @@ from plmforge.jobs.study import TooFewRows
 from plmforge.jobs.writing import scores
 from plmforge.jobs.writing.rows import Paired, pairs_of, spread
 from plmforge.jobs.writing.run import Stages, fit, prepared
-from plmforge.jobs.writing.train import TEXT_WINDOW, metric_name
+from plmforge.jobs.writing.train import TEXT_WINDOW
 from plmforge.objectives.writing import Pair
 from plmforge.recipes.compression import DEFAULT_METHOD, FOR_WRITERS
 from plmforge.recipes.fine_tuning import check_settings, for_writing
+from plmforge.reports.judged import Judged, judge_writing
 from plmforge.support.console import note
 from plmforge.support.errors import InputError, listing
-from plmforge.tasks import written
 from plmforge.tasks.calibration import Z
 from plmforge.tasks.prompts import Prompter
 from plmforge.text.examples import Examples
@@ -57,7 +57,7 @@ def compress_writer(
 ) -> Bundle:
     if not source.generating_graphs:
         raise InputError(f"{source.described.name} runs only on torch, which has no int8.")
-    metric = metric_name(settings.metric or ("chrf" if train.columns.label else None))
+    metric = scores.metric_name(settings.metric or ("chrf" if train.columns.label else None))
     if metric and not train.columns.label:
         raise InputError("Plain text is scored by its perplexity alone.")
     prompter = Prompter.of(source.described)
@@ -78,16 +78,16 @@ def compress_writer(
     if not metric:
         enough = round(JUDGED_TOKENS / np.mean([len(pair.target) for pair in pairs]))
         pairs = spread(pairs, max(FEWEST_ROWS, enough))
-    candidates: list[dict[str, Any]] = []
+    candidates, judged = list[dict[str, Any]](), dict[str, Judged]()
     for name, bundle in bundles.items():
         note(f"Scoring: {name}.")
         writer = Model(bundle, "cpu", "auto", stages.hardware.threads).writer
         if metric:
-            outputs = scores.outputs(writer, pairs)
-            score = written.metrics(outputs, dev.labels)[metric]
-            losses = -100 * np.array(written.row_scores(outputs, dev.labels, metric))
+            own = judged[name] = judge_writing(dev, metric, None, scores.outputs(writer, pairs))
+            score, losses = own.score, -100 * np.array([row.merit for row in own.verdicts])
         else:
             sums, counts = scores.row_losses(writer, pairs)
+            judged[name] = judge_writing(dev, None, (sums, counts), [])
             score, losses = float(np.exp(sums.sum() / counts.sum())), 100 * sums / counts.mean()
         if not candidates:
             reference, reference_losses = score, losses
@@ -123,6 +123,7 @@ def compress_writer(
     result.described = replace(
         result.described, record=record | {"rows": {"train": len(train.texts), "dev": len(pairs)}}
     )
+    result.described.judged = {"": judged[best["name"]]}
     return result
 
 

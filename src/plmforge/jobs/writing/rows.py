@@ -44,6 +44,7 @@ def read_written(
             None, read_documents(corpus, Reading(text_column=asked.text, verbatim=True))
         ):
             rows.texts.append(("".join(document),))
+            rows.places.append((corpus.name, len(rows.texts)))
             if (size := size + len(rows.texts[-1][0])) > MOST_CHARACTERS:
                 raise InputError(
                     f"{corpus.name} has over {MOST_CHARACTERS:,} characters, which is too many to "

@@ -170,10 +170,7 @@ def fit(
         "settings": settings.model_dump(exclude={"masked_teacher": {"model"}}),
         "hardware": str(stages.hardware),
         "loss_before": progress.history[0]["loss"],
-        "history": progress.history,
-        "best_step": progress.history[progress.best]["step"],
-        "stopped": progress.stopped,
-        "loop_seconds": round(progress.seconds, 1),
+        **progress.record(),
     }
     return replace(
         start, weights={k: t.cpu() for k, t in network.state_dict().items()}, record=record

@@ -1,22 +1,34 @@
 """The scores of a model that writes."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plmforge.checkpoints.seen_rows import was_trained_on
 from plmforge.inference.generation.writer import CHUNK_ROWS, Writer
 from plmforge.inference.model import Model
 from plmforge.jobs.writing.rows import is_plain_text, pairs_of, read_written
-from plmforge.objectives.writing import Pair
-from plmforge.support.console import progress, warn
+from plmforge.reports.judged import Judged, judge_writing
+from plmforge.support.console import progress
+from plmforge.support.errors import unknown
 from plmforge.tasks import written
 from plmforge.tasks.task import Scores
-from plmforge.text.columns import Columns
+from plmforge.text.columns import Columns, name_key
 from plmforge.text.examples import Examples
 from plmforge.text.tables import Data
+
+if TYPE_CHECKING:
+    from plmforge.objectives.writing import Pair
+
+
+def metric_name(spelling: str | None) -> str | None:
+    """`None` stands for the loss."""
+    names = {name_key(name): name for name in written.METRICS} | {"rouge_l": "rougeL"}
+    if not spelling or (key := name_key(spelling)) in ("loss", "perplexity"):
+        return None
+    if key not in names:
+        raise unknown("metric of written text", spelling, [*written.METRICS, "perplexity"])
+    return names[key]
 
 
 def row_losses(writer: Writer, pairs: Sequence[Pair]) -> tuple[Scores, Scores]:
@@ -46,14 +58,12 @@ def outputs(writer: Writer, pairs: Sequence[Pair]) -> list[str]:
     return [each.text for each in found]
 
 
-def scores(writer: Writer, rows: Examples) -> tuple[dict[str, float], int]:
-    """The metrics, and the number of rows or, for plain text, of tokens."""
+def judged(writer: Writer, rows: Examples, metric: str | None) -> tuple[Judged, int]:
+    """With the number of rows or, for plain text, of tokens."""
     pairs = pairs_of(writer.prompter, rows)
-    loss = mean_loss(writer, pairs)
-    found = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
-    if not rows.columns.label:
-        return found, sum(len(pair.target) for pair in pairs)
-    return written.metrics(outputs(writer, pairs), rows.labels) | found, len(pairs)
+    losses, labelled = row_losses(writer, pairs), bool(rows.columns.label)
+    found = judge_writing(rows, metric, losses, outputs(writer, pairs) if labelled else [])
+    return found, len(pairs) if labelled else int(losses[1].sum())
 
 
 def read_for(model: Model, data: Data, asked: Columns) -> Examples:
@@ -63,14 +73,3 @@ def read_for(model: Model, data: Data, asked: Columns) -> Examples:
     return read_written(
         data, asked, trained, "lm" if is_plain_text(data) and not asked.label else kind
     )
-
-
-def evaluate_writer(
-    model: Model, data: Data, asked: Columns, num_beams: int | None
-) -> dict[str, Any]:
-    writer = model.writer.asked({"num_beams": num_beams})
-    rows = read_for(model, data, asked)
-    if seen := np.count_nonzero(was_trained_on(model.bundle.private, rows.texts)):
-        warn(f"{rows.name}: the model was trained on {seen:,} of {len(rows.texts):,} texts.")
-    metrics, count = scores(writer, rows)
-    return {"task": rows.kind, "count": count, "metrics": metrics}

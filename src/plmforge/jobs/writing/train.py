@@ -26,10 +26,9 @@ from plmforge.recipes.base_models import announce, choose_writer
 from plmforge.recipes.fine_tuning import FineTuning, for_writing
 from plmforge.support.atomic import PathLike
 from plmforge.support.console import note
-from plmforge.support.errors import InputError, unknown
+from plmforge.support.errors import InputError
 from plmforge.tasks import written
 from plmforge.tasks.prompts import Prompter
-from plmforge.text.columns import name_key
 from plmforge.text.examples import Examples
 
 TEXT_WINDOW, REPORTED_ROWS, CHECKED_TOKENS = 256, 200, 1000
@@ -50,16 +49,6 @@ def base_for(model: PathLike | None, rows: Examples, kind: str) -> Checkpoint:
     return base
 
 
-def metric_name(spelling: str | None) -> str | None:
-    """`None` stands for the loss."""
-    names = {name_key(name): name for name in written.METRICS} | {"rouge_l": "rougeL"}
-    if not spelling or (key := name_key(spelling)) in ("loss", "perplexity"):
-        return None
-    if key not in names:
-        raise unknown("metric of written text", spelling, [*written.METRICS, "perplexity"])
-    return names[key]
-
-
 def train_writer(
     read: Mapping[str, TaskRows],
     model: PathLike | None,
@@ -70,7 +59,7 @@ def train_writer(
     more_follows: bool,
 ) -> tuple[Bundle, Examples, Examples]:
     """The model, and the rows that it was trained on and scored on."""
-    first, metric = next(iter(read.values())).examples, metric_name(asked.metric)
+    first, metric = next(iter(read.values())).examples, scores.metric_name(asked.metric)
     if asked.scratch and model:
         raise InputError("This method trains from scratch, so it takes no --model.")
     if asked.prompted and asked.max_length:
@@ -124,11 +113,12 @@ def train_writer(
     bundle = with_int8(Bundle.of(result), paired, stages)
     writer = Model(bundle, str(stages.hardware.device), "auto", stages.hardware.threads).writer
     writer.prompter = replace(writer.prompter, cut=cut)
+    judged = bundle.described.judged[""] = scores.judged(writer, shown, metric)[0]
     bundle.described.record |= {
         "task": train.kind,
         "metric": metric or "loss",
         "rows": {"train": len(train.texts), "dev": len(shown.texts)},
-        "metrics": scores.scores(writer, shown)[0],
+        "metrics": judged.metrics,
         "prompts": prompts,
     }
     if (
