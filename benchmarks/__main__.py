@@ -10,6 +10,7 @@ from benchmarks import (
     compression,
     generation,
     inference,
+    labels,
     pretraining,
     recipes,
     serving,
@@ -25,7 +26,7 @@ SUITES = ["throughput", "accuracy", "streaming"]
 SUITES += ["time-to-loss", "masked-throughput", "preparation", "recipes", "adaptation"]
 SUITES += ["inference", "engines", "budget", "methods", "distillation"]
 SUITES += ["tasks", "embed", "task-budget", "transfer", "systems"]
-SUITES += ["generation", "seq2seq", "translation", "writers", "serving", "overload"]
+SUITES += ["generation", "seq2seq", "translation", "writers", "serving", "overload", "labels"]
 SETS = [*(plan.name for plan in accuracy.PLANS), "few-shot"]
 # Asked in another process: a child's peak memory starts from its parent's, so this one stays small.
 HAS_BF16 = (
@@ -94,3 +95,5 @@ if "serving" in options.suites:
     serving.speed(harness, options.data, options.seconds)
 if "overload" in options.suites:
     serving.overload(harness, options.data)
+if "labels" in options.suites:
+    labels.run(harness, options.data)

@@ -10,15 +10,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sacrebleu
 from huggingface_hub import ModelCard
 from scipy import stats
 from sklearn import metrics
 
 import plmforge
 from plmforge.checkpoints.model import TaskConfig
-from plmforge.reports.judged import judge
+from plmforge.reports.judged import judge, judge_writing
 from plmforge.reports.uncertainty import compare, interval
 from plmforge.tasks.classification import Classification, class_score
+from plmforge.tasks.lexical import with_candidates
 from plmforge.tasks.metrics import ratio_error
 from plmforge.tasks.scoring import Reranking
 from plmforge.tasks.task import Encoded
@@ -102,6 +104,35 @@ def test_a_query_is_drawn_whole():
     ]
 
 
+def test_written_text_is_compared_as_it_is_scored():
+    wanted = [f"The city of Paris, part {number}" for number in range(12)]
+    rows = Examples("rows", Columns(), [("",)] * 12, [[text] for text in wanted], kind="seq2seq")
+    rows.places, lower = [("rows", number + 1) for number in range(12)], [*map(str.lower, wanted)]
+    losses = np.r_[0.3, 40, np.full(10, 0.001)], np.ones(12)
+    new, old = (judge_writing(rows, "bleu", losses, texts) for texts in (wanted, lower))
+    assert (compare(new, old)["verdict"], compare(new, old)["better"]) == ("better", 12)
+    assert (new.suspects(), [row["row"] for row in old.suspects()]) == ([], [2])
+    drawn = sacrebleu.corpus_bleu(
+        [lower[0], lower[0], lower[11]], [[wanted[i] for i in (0, 0, 11)]]
+    )
+    assert old.resampled(np.array([0, 0, 11])) == pytest.approx(drawn.score / 100)
+
+
+def test_a_mined_negative_is_no_label_error():
+    texts, places = (
+        [("red soup", "red bread"), ("red goal", "red match")],
+        [("rows", 1), ("rows", 2)],
+    )
+    rows = with_candidates(
+        Examples("rows", Columns(), texts, [1, 1], [""] * 2, [""] * 2, places, "rerank")
+    )
+    contrary = np.where(rows.labels, -9.0, 9.0)[:, None]
+    answers = slice(None), contrary, Encoded(rows.texts, None, None, None)
+    found = judge(Reranking(TaskConfig(kind="rerank")), rows, [answers], "mrr@10").suspects()
+    assert len(rows.texts) == 4
+    assert [(row["row"], row["text_pair"]) for row in found] == [(1, "red bread"), (2, "red match")]
+
+
 def test_the_report_of_train_and_its_command(base):
     rows = [*make_rows(150), {"text": "soup", "label": ""}]
     write_csv(Path("my data.csv"), rows)
@@ -159,7 +190,9 @@ def test_every_task_reports_and_compares(trained, kind):
     folder, rows = trained(kind), task_rows(kind, 60, seed=1)
     report = plmforge.load(folder).report
     assert f'"big">{report["metrics"][report["metric"]]:.1%}<' in page_of(folder)
-    found = plmforge.evaluate(folder, rows, against=folder, errors="errors.csv", report="page.html")
+    errors = None if kind == "extract" else "errors.csv"
+    found = plmforge.evaluate(folder, rows, against=folder, errors=errors, report="page.html")
+    assert ("Likely label errors" in page_of("page.html")) == bool(errors)
     assert (found["against"]["difference"], found["against"]["changed"]) == (0, [])
     assert "No clear difference" in page_of("page.html")
     assert found["metrics"] == plmforge.evaluate(folder, rows)["metrics"]

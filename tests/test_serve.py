@@ -254,3 +254,13 @@ def test_masks_and_a_bare_encoder(encoder, base):
     with serving(base) as client:
         assert client.post("/predict", json={"inputs": "a"}).status_code == 424
         assert len(answer(client, "/embed", inputs="a")[0]) == 64
+
+
+def test_input_that_is_small_to_send_and_large_to_read_is_refused(trained, encoder):
+    for folder, inputs, status in [
+        (encoder, f"a{' ' * 1_900_000}b [MASK]", 413),
+        (trained("choice"), {"question": "", "choices": [""] * 9000 + ["a"]}, 413),
+        (trained("ner"), {"tokens": "[" * 3000 + "]" * 3000}, 422),
+    ]:
+        with serving(folder) as client:
+            assert client.post("/predict", json={"inputs": inputs}).status_code == status

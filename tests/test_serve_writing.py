@@ -84,6 +84,12 @@ def test_the_openai_client_completes(client):
     assert answer(client, "/predict", inputs=prompts[0]) == model.predict(prompts[0])[0]
 
 
+def test_a_truncated_prompt_leaves_room_for_an_answer(client):
+    model, prompt = client.service.model, "soup " * 300
+    [wanted] = model.generate(prompt, max_length=model.config.window * 3 // 4)
+    assert answer(client, "/predict", inputs=prompt, truncate=True)["output"] == wanted
+
+
 def test_chat(client):
     messages = [{"role": "system", "content": "good"}, {"role": "user", "content": "soup"}]
     [wanted] = client.service.model.generate(messages, max_new_tokens=6)

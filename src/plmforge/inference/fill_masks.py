@@ -16,7 +16,7 @@ from plmforge.tasks.task import Prediction
 from plmforge.text.windows import Text, in_chunks
 
 # Either spelling works with any model. The space before it belongs to the hidden word.
-MASK = re.compile(r"(\s*)(?:\[MASK\]|<mask>)", re.IGNORECASE)
+MASK = re.compile(r"((?<!\s)\s+|)(?:\[MASK\]|<mask>)", re.IGNORECASE)
 MOST_CHOICES = 1000
 
 

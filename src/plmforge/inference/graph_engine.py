@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from threading import Lock
 
 import numpy as np
@@ -15,6 +16,7 @@ from plmforge.text.windows import Windows
 
 # A pass this small keeps its rows in a core's own cache.
 PASS_TOKENS, FEWEST_PASS_TOKENS = 512, 32
+UNEVENNESS = 1.15
 # A graph holds all of a window's attention scores at once. torch does not.
 LONGEST_WINDOW = 1024
 
@@ -47,10 +49,8 @@ class GraphEngine:
             rest = self.encode(texts, windows[long:], purpose) if long < len(windows) else []
             return [*self._for_long().encode(texts, windows[:long], purpose), *rest]
         # A thread for each pass never waits for another. With few passes, all share each one.
-        total = int(lengths.sum())
-        share = total // (4 * self._threads)
-        in_streams = self._threads > 1 and share >= max(FEWEST_PASS_TOKENS, lengths[0] // 2)
-        session = self._session(purpose, 1 if in_streams else self._threads)
+        streams = _streams(lengths, self._threads)
+        session = self._session(purpose, 1 if streams else self._threads)
 
         def run(part: slice) -> Vectors:
             ids, layout = pack(texts, windows[part])
@@ -62,14 +62,33 @@ class GraphEngine:
                 **layout.features,
             )
 
-        if not in_streams:
+        if not streams:
             with self._computing:
                 return [run(part) for part in _passes(lengths, PASS_TOKENS)]
         with self._computing, ThreadPoolExecutor(self._threads) as pool:
-            return list(pool.map(run, _passes(lengths, min(PASS_TOKENS, share))))
+            return list(pool.map(run, streams))
 
     def head(self, vectors: Vectors, name: str = "head") -> Vectors:
         return self._session(name, 1)(vectors=vectors)
+
+
+def _streams(lengths: Ints, threads: int) -> list[slice] | None:
+    """Passes that keep every thread busy until the end, if there are such."""
+    ends, total = lengths.cumsum(), int(lengths.sum())
+    if threads == 1 or total < 2 * FEWEST_PASS_TOKENS * threads:
+        return None
+    # A server's batch is best as one even pass for each thread, which reads the weights only once.
+    cuts = np.searchsorted(ends - lengths / 2, total * np.arange(threads + 1) / threads).tolist()
+    even = [slice(*pair) for pair in pairwise(cuts) if pair[0] < pair[1]]
+    if all(
+        lengths[part].sum() <= UNEVENNESS * total / threads
+        and lengths[part.start] * (part.stop - part.start) <= 2 * PASS_TOKENS
+        for part in even
+    ):
+        return even
+    share = total // (4 * threads)
+    suits = share >= max(FEWEST_PASS_TOKENS, lengths[0] // 2)
+    return _passes(lengths, min(PASS_TOKENS, share)) if suits else None
 
 
 def _passes(lengths: Ints, tokens: int) -> list[slice]:

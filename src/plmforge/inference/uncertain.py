@@ -12,7 +12,7 @@ from plmforge.support.console import note
 from plmforge.support.errors import InputError
 from plmforge.tasks.embedding import unit_length
 from plmforge.tasks.multilabel import Multilabel
-from plmforge.tasks.task import Encoded, Prediction, Scores, Task, sigmoid, softmax
+from plmforge.tasks.task import Encoded, Floats, Prediction, Scores, Task, sigmoid, softmax
 from plmforge.text.duplicates import plain_form
 from plmforge.text.windows import Text
 from plmforge.text.words import LEADS
@@ -95,7 +95,7 @@ def _lead(logits: Scores) -> Scores:
     return np.asarray(ranked[:, -1] - ranked[:, -2])
 
 
-def _spread(vectors: Scores, doubts: Scores, count: int) -> Iterator[int]:
+def _spread(vectors: Floats, doubts: Scores, count: int) -> Iterator[int]:
     """Each pick has the most doubt times distance from those before it."""
     units = unit_length(vectors - vectors.mean(0))
     distances = np.full(len(units), 2.0)

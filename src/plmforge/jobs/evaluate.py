@@ -75,6 +75,10 @@ def evaluate(
             rows = scoring.read(loaded)
             if (against or errors) and rows.kind in WRITING and not rows.columns.label:
                 raise InputError(NEEDS_LABELS)
+            if errors and rows.kind == "extract":
+                raise InputError(
+                    "--errors does not apply to extract, which has no measure of doubt."
+                )
             old_rows = scoring.rows_for(old, loaded, rows) if old else None
             judged, result = scoring.score(loaded, rows, metric, "the model")
             if old and old_rows:
@@ -153,6 +157,10 @@ class _Scoring:
         if model.config.generation or self.num_beams:
             from plmforge.jobs.writing import scores
 
+            if metric and rows.columns.label and not scores.metric_name(metric):
+                raise InputError(
+                    f"Targets are compared by chrf, bleu, rouge or exact_match, not {metric}."
+                )
             writer = model.writer.asked({"num_beams": self.num_beams})
             judged, count = scores.judged(writer, rows, scores.metric_name(metric) or trained_by)
         else:

@@ -5,7 +5,6 @@ import socket
 from contextlib import closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 
@@ -21,6 +20,8 @@ from plmforge.support.overrides import given_settings
 KEY_VARIABLE = "PLMFORGE_API_KEY"
 # Longer than the minute for which load balancers keep an idle connection.
 IDLE_SECONDS = 75
+# A client that stops reading must not hold its answer, or a shutdown, for ever.
+UNREAD_SECONDS, SHUTDOWN_SECONDS = 60, 600
 
 
 def serve(
@@ -57,6 +58,7 @@ def serve(
                 ws="none",
                 lifespan="off",
                 timeout_keep_alive=IDLE_SECONDS,
+                timeout_graceful_shutdown=SHUTDOWN_SECONDS,
             )
             listener.listen(config.backlog)
             address, port = listener.getsockname()[:2]
@@ -89,14 +91,15 @@ def _bound(host: str, port: int, *, has_key: bool) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0])
-        place: Any = address[0]
-        if not (has_key or ip_address(place).is_loopback):
+        if not (has_key or ip_address(address[0]).is_loopback):
             raise InputError(
                 f"--host {host} lets other machines connect, so it needs an API key. Set "
                 f"{KEY_VARIABLE}, or pass --api-key."
             )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise InputError(

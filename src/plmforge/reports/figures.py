@@ -90,14 +90,13 @@ def confusions(judged: Judged) -> dict[str, Any] | None:
     """The commonest mistakes, each with an example, and for a few classes the whole matrix."""
     if judged.rows.kind != "classification":
         return None
-    counts, example = Counter((own.label, own.answer) for own in judged.verdicts), {}
-    for row, own in enumerate(judged.verdicts):
-        example.setdefault((own.label, own.answer), row)
+    pairs = [(own.label, own.answer) for own in judged.verdicts]
+    counts = Counter(pairs)
     wrong = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]]
     names = [*judged.per_label] if len(judged.per_label) <= MOST_MATRIX_CLASSES else []
     return {
         "pairs": [
-            judged.quoted(example[pair]) | {"answer": pair[1], "count": count}
+            judged.quoted(pairs.index(pair)) | {"answer": pair[1], "count": count}
             for pair, count in wrong[:MOST_PAIRS]
         ],
         "matrix": {label: [counts[label, answer] for answer in names] for label in names},

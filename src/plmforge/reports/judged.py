@@ -19,7 +19,7 @@ from plmforge.text.windows import Ints, members
 
 LEAST_DOUBT = 0.5
 # An error of this many robust deviations is in full doubt. Half of it is the usual outlier.
-FULL_DEVIATIONS = 7
+FULL_DEVIATIONS, LEAST_LOSS_DEVIATION = 7, 0.25
 
 Answered = tuple[slice, Scores, Encoded]
 
@@ -44,12 +44,21 @@ class Judged:
     def score(self) -> float:
         return self.metrics[self.metric] or 0.0
 
+    @property
+    def checks_labels(self) -> bool:
+        return bool(self.verdicts) and self.verdicts[0].doubt is not None
+
     def suspects(self) -> list[dict[str, Any]]:
         """The rows whose label is likely wrong, the likeliest first."""
-        found = [(row, own) for row, own in enumerate(self.verdicts) if own.doubt >= LEAST_DOUBT]
+        found = [
+            (row, doubt)
+            for row, own in enumerate(self.verdicts)
+            # A reranker's mined negatives have no row, and no label of the user's.
+            if (doubt := own.doubt or 0) >= LEAST_DOUBT and self.rows.places[row][1]
+        ]
         return [
-            self.quoted(row) | {"suggested": own.answer, "doubt": round(own.doubt, 3)}
-            for row, own in sorted(found, key=lambda each: -each[1].doubt)
+            self.quoted(row) | {"suggested": self.verdicts[row].answer, "doubt": round(doubt, 3)}
+            for row, doubt in sorted(found, key=lambda each: -each[1])
         ]
 
     def quoted(self, row: int) -> dict[str, Any]:
@@ -99,7 +108,7 @@ def judge(
             ours = np.polyval(np.polyfit(ours, true, 1), ours)
         errors = np.abs(ours - true)
         found = [v._replace(merit=-error) for v, error in zip(found, errors.tolist(), strict=True)]
-        found = _doubted(found, errors)
+        found = _doubted(found, errors, 0.1 * true.std())
     units, resampled = _resampling(task, tallies, metric)
     cost, threshold = tallies.size / units, task.config.threshold
     return Judged(
@@ -130,10 +139,14 @@ def _resampling(task: Task, tallies: Tallies, metric: str) -> tuple[int, Callabl
     return len(starts), score
 
 
-def _doubted(found: Sequence[Verdict], errors: Scores) -> list[Verdict]:
-    deviation = 1.4826 * np.median(np.abs(errors)) or errors.std() or 1
+def _doubted(found: Sequence[Verdict], errors: Scores, least_deviation: float) -> list[Verdict]:
+    """An error can only stand out if it also matters."""
+    deviation = max(1.4826 * np.median(np.abs(errors)), least_deviation) or 1
     doubts = (errors / deviation / FULL_DEVIATIONS).clip(0, 1).tolist()
-    return [own._replace(doubt=doubt) for own, doubt in zip(found, doubts, strict=True)]
+    return [
+        own._replace(doubt=doubt * (own.answer.strip() != own.label.strip()))
+        for own, doubt in zip(found, doubts, strict=True)
+    ]
 
 
 def judge_writing(
@@ -155,5 +168,8 @@ def judge_writing(
         for labels, output, merit in zip(rows.labels, outputs, merits.tolist(), strict=True)
     ]
     if losses:  # A target that the model finds far less likely than the others may be misplaced.
-        found = _doubted(found, sums / counts - np.median(sums / counts))
-    return Judged(rows, metric, metrics, len(found), lambda u: merits[u].mean(), verdicts=found)
+        found = _doubted(found, sums / counts - np.median(sums / counts), LEAST_LOSS_DEVIATION)
+    is_pooled = metric in written.METRICS[:2]
+    pooled = written.resampler(outputs, rows.labels, metric) if is_pooled else None
+    resampled = pooled or (lambda units: merits[units].mean())
+    return Judged(rows, metric, metrics, len(found), resampled, verdicts=found)

@@ -1,6 +1,7 @@
 """`report.html`: one file, without scripts or outside assets."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -64,10 +65,9 @@ class Report:
         record, found = self.record, dict[str, float]()
         if self.against:
             found["The old model"] = self.against["old"]
-        if (compression := record.get("compression")) and compression["metric"] == judged.metric:
-            found["Before compression"] = compression.get(
-                "source", compression["candidates"][0]["score"]
-            )
+        if compression := record.get("compression"):
+            before = compression.get("source", compression["candidates"][0]["score"])
+            found["Before compression"] = math.log(before) if judged.metric == "loss" else before
         if self.verb == "train":
             if judged.metric in (baseline := record.get("baseline") or {}):
                 found["TF-IDF and a linear model"] = baseline[judged.metric]

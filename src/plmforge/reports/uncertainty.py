@@ -41,10 +41,11 @@ def compare(new: Judged, old: Judged) -> dict[str, Any]:
     from scipy.stats import binomtest
 
     low, high = _deviations(new, lambda units: new.resampled(units) - old.resampled(units))
+    spelt = label_key if new.per_label else str  # Two models may spell one label differently.
     changed = [
         (ours.merit - theirs.merit, row, ours.answer, theirs.answer)
         for row, (ours, theirs) in enumerate(zip(new.verdicts, old.verdicts, strict=True))
-        if label_key(ours.answer) != label_key(theirs.answer)
+        if spelt(ours.answer) != spelt(theirs.answer)
     ]
     better, worse = (sum(sign * gain > 0 for gain, *_ in changed) for sign in (1, -1))
     difference = new.score - old.score

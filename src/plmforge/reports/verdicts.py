@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
     answer: str
     merit: float
     """Higher is better. If the answer is simply right or wrong, it is 1 or 0."""
-    doubt: float = 0.0
+    doubt: float | None = None
     """From 0 to 1: how surely the model contradicts the label."""
     sureness: float | None = None
     """The answer's probability, if that is calibrated."""

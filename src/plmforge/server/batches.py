@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from threading import Condition, Thread
 from typing import Any
 
-from plmforge.server.limits import characters
+from plmforge.server.limits import CHARACTERS_A_TEXT, characters
 from plmforge.server.metrics import Metrics
 from plmforge.text.windows import Text
 
@@ -17,8 +17,6 @@ Work = Callable[[list[Text]], Sequence[Any]]
 
 # A batch is sized to take about this long, which bounds what a short request waits for a long one.
 BATCH_SECONDS, FEWEST_CHARACTERS = 0.2, 4096
-# What a text costs, however short it is.
-CHARACTERS_A_TEXT = 16
 
 
 @dataclass(eq=False)

@@ -14,6 +14,8 @@ LONGEST_TEXT = 100_000
 # The queue holds this many bodies of the largest size.
 QUEUED_BODIES = 16
 BODY_SECONDS = 30.0
+# What a text costs, however short it is.
+CHARACTERS_A_TEXT = 16
 
 
 class Limits(Value):
@@ -43,7 +45,8 @@ class Limits(Value):
 
 def characters(text: Text) -> int:
     """A context and a question are read again with each choice."""
-    return sum(map(len, text[:2])) * max(1, len(text) - 2) + sum(map(len, text[2:]))
+    shared = sum(map(len, text[:2]))
+    return sum(shared + len(choice) + CHARACTERS_A_TEXT for choice in text[2:]) or shared
 
 
 def check_lengths(texts: Sequence[Text]) -> None:

@@ -38,7 +38,8 @@ function bars(items, format = percent) {
     fill.style.width = percent(Math.max(0, Math.min(1, score)));
     const leads = given ?? rank === 0;
     const track = element("div", leads ? "track" : "track faint", fill);
-    const cells = [element("bdi", "", label), track, element("span", "", format(score))];
+    const parts = label.split(/(?<=_)/).flatMap((part) => [part, element("wbr", "")]);
+    const cells = [element("bdi", "", ...parts), track, element("span", "", format(score))];
     return element("div", leads ? "bar given" : "bar", ...cells);
   });
   const rest = rows.splice(Math.max(SHOWN_BARS, items.findLastIndex((item) => item.given) + 1));

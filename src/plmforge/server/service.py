@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -99,7 +100,7 @@ class Service:
         if self._writing:
             self._writing.close()
 
-    @property
+    @cached_property
     def sides(self) -> list[str]:
         """The names of the texts that make up one input."""
         if self.task in ("generation", "masks", "encoder"):

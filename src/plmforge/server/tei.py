@@ -80,7 +80,7 @@ def router(service: Service) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute, responses=problems(Problem))
     one = list[Label] | dict[str, Any]
 
-    @routes.post("/predict", response_model=one | list[one])  # type: ignore[valid-type]
+    @routes.post("/predict", response_model=one | list[one])
     async def predict(body: PredictRequest) -> Response:
         """Labels, best first. A task that has none answers as `plmforge predict` does."""
         if service.task == "encoder":
@@ -160,8 +160,10 @@ async def _inputs(service: Service, items: list[Any]) -> list[Text]:
 async def _answers(service: Service, body: PredictRequest, texts: list[Text]) -> list[Any]:
     model = service.models[body.cut]
     if service.task == "generation":
-        cut = model.config.max_length if body.cut else None
-        writer = service.writing.writer.asked({"max_length": cut})
+        writer, config = service.writing.writer, model.config
+        if body.cut:  # Without a decoder, the answer must fit in the same window.
+            room = config.window if config.network.decoder else config.window * 3 // 4
+            writer = writer.asked({"max_length": min(room, config.max_length or room)})
         sources = await service.sources(writer, [text for (text,) in texts])
         return [
             {"output": p.text, "finish": p.finish} for p in await service.written(writer, sources)

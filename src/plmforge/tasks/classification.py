@@ -93,7 +93,7 @@ def class_counts(true: Ints, predicted: Ints, size: int) -> Floats:
 
 def class_score(metric: str, true: Ints, predicted: Ints) -> float:
     """As scikit-learn defines them. Its checks would take most of the time of an interval."""
-    counts = class_counts(true, predicted, max(true.max(), predicted.max()) + 1)
+    counts = class_counts(true, predicted, int(max(true.max(), predicted.max())) + 1)
     right, given, wanted = counts
     each, total = precision_and_recall(*counts), len(true)
     if metric == "mcc":

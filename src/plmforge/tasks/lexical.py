@@ -70,7 +70,8 @@ def with_candidates(examples: Examples) -> Examples:
     """One row for each query and document. Queries without negatives get TF-IDF's first finds."""
     rows: dict[str, dict[str, float]] = defaultdict(dict)
     first: dict[str, int] = {}
-    own_rows = {text[:2]: row for row, text in enumerate(examples.texts)}
+    given = zip(examples.texts, examples.places, strict=True)
+    places = {(query, other): place for (query, *others), place in given for other in others}
     for row, (query, document, *negatives) in enumerate(examples.texts):
         rows[query] = dict.fromkeys(filter(None, negatives), 0.0) | rows[query]
         rows[query][document] = examples.labels[row]
@@ -93,7 +94,7 @@ def with_candidates(examples: Examples) -> Examples:
         labels=[rows[query][document] for query, document in pairs],
         groups=[examples.groups[first[query]] for query, _ in pairs],
         times=[examples.times[first[query]] for query, _ in pairs],
-        places=[examples.places[own_rows.get(pair, first[pair[0]])] for pair in pairs],
+        places=[places.get(pair, (examples.name, 0)) for pair in pairs],
         columns=examples.columns.but(more=()),
         documents=[],
     )

@@ -1,8 +1,12 @@
 """How near written texts are to the right ones. Each score is at most 1."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import zip_longest
 from statistics import fmean
+from typing import Any
+
+import numpy as np
 
 from plmforge.tasks.extraction import grams
 from plmforge.tasks.reading import overlap_f1
@@ -12,14 +16,28 @@ METRICS = "chrf", "bleu", "rouge1", "rouge2", "rougeL", "exact_match"
 References = Sequence[Sequence[str]]
 
 
-def metrics(outputs: Sequence[str], references: References) -> dict[str, float]:
+def _scorers(references: References) -> tuple[dict[str, Any], list[list[str]]]:
     from sacrebleu.metrics import BLEU, CHRF
 
-    streams = [list(stream) for stream in zip_longest(*references)]
     # Chinese and Japanese have no spaces, so their BLEU counts characters.
     sample = "".join(own[0] for own in references[:100])
     unspaced = sum("\u3040" <= c <= "\u9fff" for c in sample) > len(sample) / 2
     scorers = {"chrf": CHRF(), "bleu": BLEU(force=True, tokenize="char" if unspaced else "13a")}
+    return scorers, [list(stream) for stream in zip_longest(*references)]
+
+
+def resampler(
+    outputs: Sequence[str], references: References, metric: str
+) -> Callable[[Any], float]:
+    """chrF or BLEU of any rows, from their counts. sacrebleu's own tests resample them so."""
+    scorers, streams = _scorers(references)
+    scorer = scorers[metric]
+    counts = cache(lambda: np.array(scorer._extract_corpus_statistics(outputs, streams)))
+    return lambda rows: scorer._compute_score_from_stats(counts()[rows].sum(0).tolist()).score / 100
+
+
+def metrics(outputs: Sequence[str], references: References) -> dict[str, float]:
+    scorers, streams = _scorers(references)
     found = {
         name: each.corpus_score(outputs, streams).score / 100 for name, each in scorers.items()
     }

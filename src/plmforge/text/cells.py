@@ -1,6 +1,7 @@
 """A cell as text, and one spelling for each label."""
 
 import re
+import reprlib
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -27,7 +28,7 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, bytes):
         return cell_text(cell.decode())
     if isinstance(cell, list | tuple | dict | set | np.ndarray):
-        raise ValueError(f"{cell!r:.40} is a collection, where one value belongs")
+        raise ValueError(f"{reprlib.repr(cell):.40} is a collection, where one value belongs")
     if cell is None or cell != cell:
         return ""
     if isinstance(cell, float) and cell.is_integer():
@@ -38,7 +39,8 @@ def cell_text(cell: Any) -> str:
 def exact_text(cell: Any) -> str:
     """For a text whose characters are counted. A list of words is joined by spaces."""
     if isinstance(cell, list | tuple | np.ndarray):
-        return " ".join(map(exact_text, cell))
+        words = (word if isinstance(word, str) else cell_text(word) for word in cell)
+        cell = " ".join(words)
     return cell.encode(errors="replace").decode() if isinstance(cell, str) else cell_text(cell)
 
 

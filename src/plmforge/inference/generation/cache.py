@@ -52,7 +52,7 @@ class Cache:
         There will be `rows` at most, and each new one can take `room` more tokens.
         """
         config, sizes = self._config, np.array([*map(len, prompts)])
-        openings = [[config.start]] * len(prompts) if config.decoder else [*prompts]
+        openings = [[config.start] if config.decoder else prompt for prompt in prompts]
         self._facts = np.pad(self._facts[:, :first], ((0, 0), (0, rows - first)))
         self.filled, self._sizes, self._owners, ends = self._facts
         new = slice(first, first + len(prompts))
