@@ -33,7 +33,7 @@ def speed(harness: Harness, data: Path, seconds: float) -> None:
             own = harness.run("serving.ours", precision=precision, **case)
             many, alone, offline = own["many"], own["alone"], own["offline"]
             ratio, share = (many["per_second"] / f["per_second"] for f in (best["many"], offline))
-            added = alone["p50_ms"] - offline["p50_ms"]
+            added = own["added_ms"]
             cells = _cell(many), f"{ratio:.1f}", f"{share:.0%}", _cell(alone), f"{added:.2f}"
             rows.append([title, f"plmforge, {precision}", *cells])
     targets = f"{LEAST_RATIO}", f"{LEAST_SHARE_OF_OFFLINE:.0%}", "", f"{MOST_ADDED_MS}"

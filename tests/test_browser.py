@@ -1,5 +1,6 @@
 """The page and the report, in headless Chromium."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import plmforge
 from tests.generators import save_generator
 from tests.helpers import make_rows, write_csv
 from tests.servers import serving
+from tests.task_rows import task_rows
 
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -106,6 +108,21 @@ def test_the_page_of_each_other_task(page, trained, encoder, kind, typed, shown)
         for index, text in enumerate(typed):
             page.locator("textarea").nth(index).fill(text)
         expect(page.locator("#result")).to_contain_text(shown)
+
+
+def test_a_model_with_several_tasks(page, base):
+    for name, kind in ("topics", "classification"), ("names", "ner"):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, task_rows(kind, 90))))
+    plmforge.train(
+        ["topics.jsonl", "names.jsonl"], model=base, out="model", method="mt-dnn", epochs=0
+    )
+    page.goto(Path("model/report.html").resolve().as_uri())
+    expect(page.locator(".big")).to_have_count(2)
+    with serving("model") as client:
+        page.goto(client.address)
+        page.get_by_label("text").fill("soup bread cheese")
+        expect(page.locator("#result h2")).to_have_text(["topics", "names"])
+        expect(page.locator(".given")).to_contain_text("food")
 
 
 def test_text_is_streamed_and_a_refusal_is_shown(page, tmp_path):

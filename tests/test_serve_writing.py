@@ -90,6 +90,13 @@ def test_a_truncated_prompt_leaves_room_for_an_answer(client):
     assert answer(client, "/predict", inputs=prompt, truncate=True)["output"] == wanted
 
 
+def test_a_model_with_relative_positions_stops_at_its_window(tmp_path):
+    save_generator(tmp_path, "t5")
+    with serving(tmp_path) as client:
+        found = answer(client, "/v1/completions", prompt="soup", max_tokens=2**31)
+        assert found["usage"]["completion_tokens"] <= client.service.model.config.window
+
+
 def test_chat(client):
     messages = [{"role": "system", "content": "good"}, {"role": "user", "content": "soup"}]
     [wanted] = client.service.model.generate(messages, max_new_tokens=6)

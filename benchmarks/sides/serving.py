@@ -11,7 +11,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -92,17 +93,22 @@ def _driven(port: int, route: str, texts: list[str], seconds: float) -> Result:
 def ours(data: str, model: str, tokens: int | None, seconds: float, precision: str) -> Result:
     texts, loaded = texts_for(data, model, tokens), plmforge.load(model, precision=precision)
 
-    def timed(batch: list[str]) -> float:
+    def timed(work, *arguments) -> float:
         began = time.perf_counter()
-        loaded.predict(batch)
+        work(*arguments)
         return time.perf_counter() - began
 
-    offline = {
-        "per_second": len(texts) / min(timed(texts) for _ in range(3)),
-        "p50_ms": 1e3 * statistics.median(timed([text]) for text in texts),
-    }
+    def post(text: str) -> None:
+        connection.request("POST", "/predict", json.dumps({"inputs": text}).encode())
+        connection.getresponse().read()
+
+    offline = {"per_second": len(texts) / min(timed(loaded.predict, texts) for _ in range(3))}
     with _running("plmforge", "serve", model, "--precision", precision) as (port, _):
-        return {"offline": offline} | _driven(port, "/predict", texts, seconds)
+        # Each text goes both ways in turn, since the machine's speed drifts by more than is added.
+        with closing(connection := HTTPConnection(HOST, port)):
+            added = [timed(post, t) - timed(loaded.predict, [t]) for t in (texts * 4)[:400]]
+        found = {"offline": offline, "added_ms": 1e3 * statistics.median(added)}
+        return found | _driven(port, "/predict", texts, seconds)
 
 
 def peer(

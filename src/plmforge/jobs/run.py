@@ -115,9 +115,8 @@ def _run_stage(out: Path, stage: Stage, hardware: Stage, overwrite: bool) -> dic
     if not skipped:
         options = hardware | ({"precision": "auto"} if verb == "export" else {}) | stage
         del options["verb"]
-        if not writes:  # Its report and its list of errors are the stage's own to replace.
-            options["overwrite"] = overwrite or "inputs" in earlier
-        else:
+        options["overwrite"] = overwrite
+        if writes:
             restarts = earlier.get("started", inputs) != inputs and not out.exists()
             options |= {"out": out, "overwrite": overwrite or is_ours or restarts}
         _write(stamp, earlier | {"started": inputs})

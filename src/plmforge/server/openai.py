@@ -217,7 +217,10 @@ def _writer(service: Service, body: Sampling) -> Writer:
     if body.top_p in (0, 1):  # Clients send 1 unasked. It leaves out no token, and 0 all but one.
         options |= {"top_p": None} | ({} if body.top_p else {"temperature": 0})
     seed = None if body.seed is None else body.seed % 2**64
-    return writer.asked(options | {"max_new_tokens": body.max_tokens, "seed": seed})
+    # Relative positions set no bound of their own, and the cache is sized by this.
+    most = max(service.model.config.window, writer.search.max_new_tokens or 0)
+    limit = body.max_tokens and min(body.max_tokens, most)
+    return writer.asked(options | {"max_new_tokens": limit, "seed": seed})
 
 
 async def _complete(
