@@ -92,6 +92,16 @@ def test_few_rows_never_give_certainty():
     assert ratio_error([(value, 1) for value in (1, 2, 6)]) == pytest.approx(stats.sem([1, 2, 6]))
 
 
+def test_a_narrow_miss_counts_only_on_a_row_that_was_trained_on():
+    rows = Examples(
+        "rows", Columns(), [("",)] * 3, [*"aab"], places=[("rows", n) for n in (1, 2, 3)]
+    )
+    answers = slice(None), np.log([[0.4, 0.6]] * 3), None
+    judged = judge(Classification(TaskConfig(labels=("a", "b"))), rows, [answers], "accuracy")
+    found = judged.knowing([False, True, True]).suspects()
+    assert [(row["row"], row["suggested"], row["doubt"]) for row in found] == [(2, "b", 0.6)]
+
+
 def test_a_query_is_drawn_whole():
     texts, gains = [(query, d) for query in "ab" for d in "xy"], [1, 0, 0, 1]
     answers = slice(None), np.array([[1.0], [0], [1], [0]]), Encoded(texts, None, None, None)

@@ -1,7 +1,7 @@
 """A model's answers on labelled rows: all that a report or a comparison is made from."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,16 @@ class Judged:
     @property
     def checks_labels(self) -> bool:
         return bool(self.verdicts) and self.verdicts[0].doubt is not None
+
+    def knowing(self, trained: Sequence[bool]) -> Judged:
+        """A class that the model was taught for a row, and still does not give, is in doubt."""
+        if self.rows.kind not in ("classification", "choice"):
+            return self
+        raised = [
+            own._replace(doubt=(1 + own.doubt) / 2) if seen and own.doubt else own
+            for own, seen in zip(self.verdicts, trained, strict=False)
+        ]
+        return replace(self, verdicts=raised)
 
     def suspects(self) -> list[dict[str, Any]]:
         """The rows whose label is likely wrong, the likeliest first."""
