@@ -77,7 +77,7 @@ def _margins(task: Task, outputs: Scores, encoded: Encoded) -> Scores:
         case "qa":  # A refusal has no score, so its best span speaks for it.
             always = type(task)(task.config.but(threshold=None))
             best = np.array([p["score"] or 0 for p in always.predictions(outputs, encoded, None)])
-            return best if task.config.threshold is None else np.abs(2 * best - 1)
+            return np.asarray(best if task.config.threshold is None else abs(2 * best - 1), float)
         case "choice":
             return np.array(
                 [_lead(own[None])[0] for own in np.split(outputs[:, 0], encoded.starts[1:])]

@@ -256,13 +256,9 @@ class CompressionRun:
         )
         assert config.task
         task, rows = replace(subject.task, config=config.task), study.rows.select(study.held_out)
-        model, rows = (
-            Model(result, "cpu", "auto", self.hardware.threads),
-            replace(rows, documents=[]),
-        )
-        described.judged = {
-            "": judged.judge(task, rows, judged.answered(model, task, rows), subject.metric)
-        }
+        model = Model(result, "cpu", "auto", self.hardware.threads)
+        answers = judged.answered(model, task, replace(rows, documents=[]))
+        described.judged = {"": judged.judge(task, rows, answers, subject.metric)}
         return result
 
     def _memory(

@@ -124,12 +124,8 @@ class Learner:
             task=task, network=start.config.network.but(mix=network.config.mix)
         )
         weights = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-        final = replace(splits.task, config=task)
-        answers = (
-            slice(None),
-            final.calibrated(outputs.cpu().numpy()),
-            objective.part(splits.dev)[0],
-        )
+        final, (encoded, _) = replace(splits.task, config=task), objective.part(splits.dev)
+        answers = slice(None), final.calibrated(outputs.cpu().numpy()), encoded
         judged = {"": judge(final, splits.rows.select(splits.dev), [answers], splits.metric)}
         parts = config, weights, start.tokenizer, start.origin, record, private
         return Checkpoint(*parts, judged=judged)

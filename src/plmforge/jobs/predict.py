@@ -81,10 +81,8 @@ def predict(
         stream = partial(overlapped, untrained.keyphrases(loaded, keyphrases))
     stream([])  # Refuses a bad `top_k` before the input is read.
     table, columns = open_texts(data, Columns.asked(text_column, pair_column), trained, kind)
-    example, texts = (
-        _example(loaded, top_k, names, bool(keyphrases)),
-        texts_of(table, columns, kind),
-    )
+    example = _example(loaded, top_k, names, bool(keyphrases))
+    texts = texts_of(table, columns, kind)
     if uncertain is not None:
         picks = pick(loaded, counted(texts, table.count, "Predicting"), uncertain, top_k)
         return answer_rows(table, picks, example, out, overwrite, counts=False)

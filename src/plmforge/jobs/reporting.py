@@ -23,13 +23,9 @@ class Call:
     def write(self, bundle: Bundle, folder: Path) -> None:
         write_bundle(bundle, folder)
         model, arguments = bundle.described, dict(self.arguments)
-        if (
-            self.job.__name__ == "train"
-            and not arguments["model"]
-            and (base := model.origin)
-            and base.commit
-        ):
-            arguments["model"] = f"{base.name}@{base.commit}"  # The default may change.
+        base, chose_base = model.origin, self.job.__name__ == "train" and not arguments["model"]
+        if chose_base and base and base.commit:  # The default may change.
+            arguments["model"] = f"{base.name.partition('@')[0]}@{base.commit}"
         name, command = Path(arguments["out"]).resolve().name, command_line(self.job, arguments)
         report = Report(self.job.__name__, name, command, self.said, model.record, model.judged)
         report.write(folder / REPORT_FILE)

@@ -42,8 +42,5 @@ def score_corpus(model: Model, data: Data, text_column: Names) -> tuple[dict[str
     )
     held_out = HeldOut(setting, assemble, picks, model.on_torch.hardware.pass_tokens)
     score, _ = held_out()
-    return {
-        "task": "masked_words",
-        "count": held_out.tokens,
-        "metrics": {"loss": score.loss},
-    }, score.noise
+    result = {"task": "masked_words", "count": held_out.tokens, "metrics": {"loss": score.loss}}
+    return result, score.noise

@@ -5,11 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from threading import Condition, Thread
 from typing import Any
 
 from plmforge.server.limits import CHARACTERS_A_TEXT, characters
-from plmforge.server.metrics import Metrics
+from plmforge.server.worker import Worker
 from plmforge.text.windows import Text
 
 Work = Callable[[list[Text]], Sequence[Any]]
@@ -28,39 +27,25 @@ class _Order:
     error: Exception | None = None
 
 
-class Batcher:
-    def __init__(self, metrics: Metrics) -> None:
-        self._waiting, self._changed, self._metrics = deque[_Order](), Condition(), metrics
-        self._budget: float = FEWEST_CHARACTERS
-        self._open = True
-        Thread(target=self._serve, daemon=True).start()
+class Batcher(Worker[_Order]):
+    _budget: float = FEWEST_CHARACTERS
 
     def submit(self, work: Work, texts: Sequence[Text]) -> asyncio.Future[list[Any]]:
         """Cancelling the result drops the texts that are not yet begun."""
-        order = _Order(work, texts, asyncio.get_running_loop().create_future())
-        with self._changed:
-            self._waiting.append(order)
-            self._changed.notify()
+        self._add(order := _Order(work, texts, asyncio.get_running_loop().create_future()))
         return order.future
 
-    def close(self) -> None:
+    def _work(self) -> None:
         with self._changed:
-            self._open = False
-            self._changed.notify()
-
-    def _serve(self) -> None:
-        while self._open:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or not self._open)
-                batch, size = self._take()
-            if not batch:
-                continue
-            began = time.perf_counter()
-            self._run(batch)
-            fitting = size * BATCH_SECONDS / (time.perf_counter() - began)
-            if size > self._budget / 2:
-                self._budget = min(max(FEWEST_CHARACTERS, fitting), 2 * self._budget)
-            self._hand_over(batch)
+            batch, size = self._take()
+        if not batch:
+            return
+        began = time.perf_counter()
+        self._run(batch)
+        fitting = size * BATCH_SECONDS / (time.perf_counter() - began)
+        if size > self._budget / 2:
+            self._budget = min(max(FEWEST_CHARACTERS, fitting), 2 * self._budget)
+        self._hand_over(batch)
 
     def _take(self) -> tuple[dict[_Order, list[Text]], int]:
         """The oldest request's kind of work, with a text from each such request in turn."""

@@ -4,11 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
-from threading import Condition, Thread
 
 from plmforge.inference.generation.search import Attempt
 from plmforge.inference.generation.writer import Writer
 from plmforge.server.metrics import Metrics
+from plmforge.server.worker import Worker
 
 # Prompt tokens that may join in one pass. The texts in the batch wait while they are read.
 JOINING_TOKENS = 1024
@@ -45,23 +45,18 @@ class _Text:
     shown: int = 0
 
 
-class SharedWriter:
+class SharedWriter(Worker[_Order]):
     def __init__(self, writer: Writer, metrics: Metrics) -> None:
-        self.writer, self._metrics = writer.asked({"num_beams": 1}), metrics
-        self._waiting, self._changed = deque[_Order](), Condition()
-        self._running: list[_Text] = []
+        self.writer, self._running = writer.asked({"num_beams": 1}), list[_Text]()
         self._next: _Text | None = None
-        self._open = True
-        Thread(target=self._serve, daemon=True).start()
+        super().__init__(metrics)
 
     async def write(
         self, writer: Writer, sources: Sequence[list[int]], *, streams: bool
     ) -> AsyncGenerator[Piece]:
         """Each text in pieces, or in one. Closing it drops those that are not finished."""
         order, left = _Order(writer, deque(enumerate(sources)), streams), len(sources)
-        with self._changed:
-            self._waiting.append(order)
-            self._changed.notify()
+        self._add(order)
         try:
             while left:
                 if isinstance(piece := await order.pieces.get(), Exception):
@@ -71,15 +66,8 @@ class SharedWriter:
         finally:
             order.dropped = True
 
-    def close(self) -> None:
-        with self._changed:
-            self._open = False
-            self._changed.notify()
-
-    def _serve(self) -> None:
-        while self._open:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._next or not self._open)
+    def _work(self) -> None:
+        while self._waiting or self._next:
             try:
                 for _ in self.writer.passes(self._arrivals):
                     self._metrics.batch.observe(len(self._running))
