@@ -20,7 +20,7 @@ from plmforge.checkpoints.model import TaskConfig
 from plmforge.reports.judged import judge, judge_writing
 from plmforge.reports.uncertainty import compare, interval
 from plmforge.tasks.classification import Classification, class_score
-from plmforge.tasks.lexical import with_candidates
+from plmforge.tasks.lexical import second_opinions, with_candidates
 from plmforge.tasks.metrics import ratio_error
 from plmforge.tasks.scoring import Reranking
 from plmforge.tasks.task import Encoded
@@ -100,6 +100,22 @@ def test_a_narrow_miss_counts_only_on_a_row_that_was_trained_on():
     judged = judge(Classification(TaskConfig(labels=("a", "b"))), rows, [answers], "accuracy")
     found = judged.knowing([False, True, True]).suspects()
     assert [(row["row"], row["suggested"], row["doubt"]) for row in found] == [(2, "b", 0.6)]
+
+
+def test_a_wrong_label_that_the_model_learnt_is_found_from_the_other_rows():
+    made = make_rows(200, ("food", "sport"))
+    made[4]["label"] = "sport"
+    true = np.array([row["label"] == "sport" for row in made], int)
+    judged = judged_on(true, true)
+    judged.rows.texts, judged.rows.places = (
+        [(r["text"],) for r in made],
+        [("rows", n + 1) for n in range(200)],
+    )
+    assert [(row["row"], row["suggested"]) for row in judged.knowing([True] * 200).suspects()] == [
+        (5, "a")
+    ]
+    rng, rare = random.Random(0), (np.arange(600) < 40).astype(int)
+    assert second_opinions([(sentence(rng, 9),) for _ in rare], rare)[1].max() < 0.5
 
 
 def test_a_query_is_drawn_whole():
@@ -226,7 +242,7 @@ def test_a_wrong_label_is_found(trained, kind, spoil):
     found = list(csv.DictReader(Path("errors.csv").read_text().splitlines()))
     assert ("rows.jsonl", "18") in [(row["file"], row["row"]) for row in found]
     assert len(found) <= 3
-    assert "firmly contradicts" in page_of("report.html")
+    assert "labels are firmly contradicted" in page_of("report.html")
 
 
 def test_against_an_old_model_with_other_labels_and_columns(classifier, base):

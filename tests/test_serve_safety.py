@@ -191,7 +191,7 @@ def test_schemathesis_finds_no_server_error(classifier, tmp_path, kind):
             f"{client.address}/openapi.json",
         ]
         command += ["--checks", "not_a_server_error,response_schema_conformance", "--seed", "0"]
-        command += ["--max-examples", "25", "--phases", "fuzzing"]
+        command += ["--max-examples", "25", "--phases", "examples,fuzzing"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         assert result.returncode == 0, result.stdout
         assert metric(client, 'plmforge_requests_total{route="/embed",status="200"}') > 0

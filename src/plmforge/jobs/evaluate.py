@@ -84,6 +84,8 @@ def evaluate(
             if old and old_rows:
                 theirs, _ = scoring.score(old, old_rows, judged.metric, "the old model")
                 result["against"] = {"model": str(against)} | compare(judged, theirs)
+    if judged and (errors or report):
+        judged = judged.knowing(was_trained_on(loaded.bundle.private, judged.rows.texts).tolist())
     if errors and judged:
         _write_errors(judged, errors, overwrite)
     if report:
@@ -152,8 +154,7 @@ class _Scoring:
         self, model: Model, rows: Examples, metric: str | None, who: str
     ) -> tuple[Judged, dict[str, Any]]:
         count, trained_by = len(rows.texts), model.report.get("metric")
-        trained = was_trained_on(model.bundle.private, rows.texts).tolist()
-        if seen := sum(trained):
+        if seen := np.count_nonzero(was_trained_on(model.bundle.private, rows.texts)):
             warn(f"{rows.name}: {who} was trained on the text of {seen:,} of {count:,} rows.")
         if model.config.generation or self.num_beams:
             from plmforge.jobs.writing import scores
@@ -172,7 +173,6 @@ class _Scoring:
             )
             name = task.metric_name(metric or usual)
             judged = judge(task, rows, answered(model, task, rows), name, each_row=self.each_row)
-            judged = judged.knowing(trained)
         result = {"task": rows.kind, "count": count, "metrics": judged.metrics}
         several = judged.per_label and rows.kind != "classification"
         return judged, result | ({"per_label": judged.per_label} if several else {})

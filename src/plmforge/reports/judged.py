@@ -11,13 +11,14 @@ from plmforge.reports.verdicts import Verdict, verdicts
 from plmforge.support.console import progress
 from plmforge.tasks import written
 from plmforge.tasks.classification import class_counts, class_score
+from plmforge.tasks.lexical import second_opinions
 from plmforge.tasks.metrics import set_table
 from plmforge.tasks.task import Encoded, Metrics, Scores, Tallies, Task
 from plmforge.text.cells import class_ids, find_classes
 from plmforge.text.examples import Examples
 from plmforge.text.windows import Ints, members
 
-LEAST_DOUBT = 0.5
+LEAST_DOUBT, SECOND_OPINION_DISCOUNT = 0.5, 0.1
 # An error of this many robust deviations is in full doubt. Half of it is the usual outlier.
 FULL_DEVIATIONS, LEAST_LOSS_DEVIATION = 7, 0.25
 
@@ -49,14 +50,23 @@ class Judged:
         return bool(self.verdicts) and self.verdicts[0].doubt is not None
 
     def knowing(self, trained: Sequence[bool]) -> Judged:
-        """A class that the model was taught for a row, and still does not give, is in doubt."""
-        if self.rows.kind not in ("classification", "choice"):
+        """A model learns most of the wrong labels that it is trained on, and hides them.
+
+        So a class that it was taught and still does not give is in doubt, and a linear model
+        that has not seen the row is asked too.
+        """
+        if self.rows.kind != "classification" or not (self.verdicts and any(trained)):
             return self
-        raised = [
-            own._replace(doubt=(1 + own.doubt) / 2) if seen and own.doubt else own
-            for own, seen in zip(self.verdicts, trained, strict=False)
-        ]
-        return replace(self, verdicts=raised)
+        names, classes = np.unique([own.label for own in self.verdicts], return_inverse=True)
+        best, leads = second_opinions(self.rows.texts, classes)
+        found = list(self.verdicts)
+        for row in np.flatnonzero(trained).tolist():
+            own, other = found[row], float(leads[row]) - SECOND_OPINION_DISCOUNT
+            if own.doubt:
+                found[row] = own._replace(doubt=max((1 + own.doubt) / 2, other))
+            elif other > 0:
+                found[row] = own._replace(doubt=other, rival=str(names[best[row]]))
+        return replace(self, verdicts=found)
 
     def suspects(self) -> list[dict[str, Any]]:
         """The rows whose label is likely wrong, the likeliest first."""
@@ -67,7 +77,11 @@ class Judged:
             if (doubt := own.doubt or 0) >= LEAST_DOUBT and self.rows.places[row][1]
         ]
         return [
-            self.quoted(row) | {"suggested": self.verdicts[row].answer, "doubt": round(doubt, 3)}
+            self.quoted(row)
+            | {
+                "suggested": self.verdicts[row].rival or self.verdicts[row].answer,
+                "doubt": round(doubt, 3),
+            }
             for row, doubt in sorted(found, key=lambda each: -each[1])
         ]
 

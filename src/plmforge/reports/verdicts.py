@@ -24,6 +24,8 @@ class Verdict(NamedTuple):
     """From 0 to 1: how surely the model contradicts the label."""
     sureness: float | None = None
     """The answer's probability, if that is calibrated."""
+    rival: str | None = None
+    """What the other rows suggest, where the model only repeats the label that it was taught."""
 
 
 def verdicts(

@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from plmforge.inference.generation.writer import Writer
 from plmforge.server.errors import Json, OpenAIProblem, Refusal, problem
-from plmforge.server.routes import Body, JsonRoute, one_of, problems, texts_to_embed
+from plmforge.server.routes import Body, JsonRoute, example, one_of, problems, texts_to_embed
 from plmforge.server.service import Service
 from plmforge.server.writing import Piece
 from plmforge.tasks.prompts import Prompt
@@ -31,6 +31,7 @@ UNSUPPORTED = "frequency_penalty presence_penalty logit_bias logprobs suffix too
 
 
 class EmbeddingsRequest(Body):
+    model_config = example({"input": "One text"})
     input: Texts
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
@@ -63,6 +64,7 @@ class Sampling(Body):
 
 
 class CompletionRequest(Sampling):
+    model_config = example({"prompt": "Once upon", "max_tokens": 8})
     prompt: Texts
     echo: bool | None = None
     best_of: int | None = None

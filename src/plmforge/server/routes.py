@@ -31,6 +31,10 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
+def example(body: dict[str, Any]) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [body]})
+
+
 def one_of(forms: str) -> WrapValidator:
     """One message for a union, in place of one for each of its members."""
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from plmforge.server.errors import Json, Problem, Refusal
-from plmforge.server.routes import Body, JsonRoute, one_of, problems, texts_to_embed
+from plmforge.server.routes import Body, JsonRoute, example, one_of, problems, texts_to_embed
 from plmforge.server.service import SCORED, Cut, Outputs, Predictions, Service
 from plmforge.tasks.multilabel import Multilabel
 from plmforge.tasks.task import Scores, sigmoid
@@ -39,6 +39,7 @@ class Truncating(Body):
 
 
 class PredictRequest(Truncating):
+    model_config = example({"inputs": "My card has not arrived"})
     inputs: Annotated[
         str | Sides | list[Sides] | Row | list[Row],
         one_of('a text, a pair ["a", "b"], a batch [["a"], ["b"]], or rows as objects'),
@@ -48,6 +49,7 @@ class PredictRequest(Truncating):
 
 
 class EmbedRequest(Truncating):
+    model_config = example({"inputs": ["One text", "Another"]})
     inputs: Annotated[
         str | list[int] | list[str | list[int]],
         one_of("a text or its token ids, or a list of those"),
@@ -58,6 +60,7 @@ class EmbedRequest(Truncating):
 
 
 class RerankRequest(Truncating):
+    model_config = example({"query": "Where?", "texts": ["Here", "Now"]})
     query: str
     texts: list[str]
     raw_scores: bool = False

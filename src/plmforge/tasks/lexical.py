@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from plmforge.nn.layout import Ints
 from plmforge.tasks.classification import class_score
+from plmforge.tasks.task import Scores, log_softmax, softmax
 from plmforge.text.examples import Examples
 from plmforge.text.windows import Text
 
@@ -20,6 +21,9 @@ SVM_RATE, CLASSES_AS_COSTLY_AS_READING = 6e7, 30
 MAX_WEIGHTS = 50_000_000
 CANDIDATES, QUERIES_AT_ONCE, MOST_POSTINGS = 20, 256, 2000
 CLUSTER_FEATURES = 20_000
+FOLDS, FEWEST_CLASS_ROWS, MOST_MERITS = 5, 10, 2**21
+# The merit of a class that has no rows to learn from.
+UNSEEN = -1e3
 
 
 def baseline_score(
@@ -33,29 +37,75 @@ def baseline_score(
     time_limit: float | None,
 ) -> dict[str, float]:
     """It learns from all rows, or from as many as take seconds and a small part of the limit."""
-    rows = np.random.default_rng(0).permutation(train)[:MAX_ROWS]
-    characters = np.cumsum([sum(map(len, texts[row])) for row in rows])
-    seconds = characters * (CLASSES_AS_COSTLY_AS_READING + classes.max()) / SVM_RATE
     allowed = min(MAX_SECONDS, SHARE_OF_TIME * (time_limit or np.inf))
-    rows = np.sort(rows[: max(2, int(np.searchsorted(seconds, allowed)))])
-    predicted = _predictions(texts, classes, rows, dev, balanced=balanced)
+    rows = _affordable(texts, classes, train, allowed)
+    predicted = _fitted(texts, classes, rows, balanced=balanced)(dev).argmax(1)
     return {"rows": len(rows), metric: class_score(metric, classes[dev], predicted)}
 
 
-def _predictions(
-    texts: Sequence[Text], classes: Ints, train: Ints, dev: Ints, *, balanced: bool
-) -> Ints:
+def _affordable(texts: Sequence[Text], classes: Ints, train: Ints, allowed: float) -> Ints:
+    rows = np.random.default_rng(0).permutation(train)[:MAX_ROWS]
+    characters = np.cumsum([sum(map(len, texts[row])) for row in rows])
+    seconds = characters * (CLASSES_AS_COSTLY_AS_READING + classes.max()) / SVM_RATE
+    return np.sort(rows[: max(2, int(np.searchsorted(seconds, allowed)))])
+
+
+def _fitted(
+    texts: Sequence[Text], classes: Ints, train: Ints, *, balanced: bool
+) -> Callable[[Ints], Scores]:
+    """Gives the merit of each class for some rows."""
     from sklearn.svm import LinearSVC
 
     present = np.unique(classes[train])
-    if len(present) == 1:
-        return np.repeat(present, len(dev))
     vectorizer = _vectorizer(ngram_range=(1, 2), max_features=MAX_WEIGHTS // len(present))
-    known, new = ([" ".join(texts[row]) for row in rows] for rows in (train, dev))
     model = LinearSVC(class_weight="balanced" if balanced else None, tol=1e-2, random_state=0)
-    with warnings.catch_warnings(action="ignore"):  # About convergence, and about rare classes.
-        model.fit(vectorizer.fit_transform(known), classes[train])
-    return np.asarray(model.predict(vectorizer.transform(new)))
+    if len(present) > 1:
+        with warnings.catch_warnings(action="ignore"):  # About convergence, and rare classes.
+            model.fit(
+                vectorizer.fit_transform(" ".join(texts[row]) for row in train), classes[train]
+            )
+
+    def merits(rows: Ints) -> Scores:
+        found, own = np.full((len(rows), classes.max() + 1), UNSEEN), np.zeros((len(rows), 1))
+        if len(present) > 1:
+            own = model.decision_function(
+                vectorizer.transform(" ".join(texts[row]) for row in rows)
+            )
+        found[:, present] = np.c_[-own, own] if own.ndim == 1 else own
+        return found
+
+    return merits
+
+
+def second_opinions(texts: Sequence[Text], classes: Ints) -> tuple[Ints, Scores]:
+    """Each row's class according to the other rows, and its lead in probability over the label.
+
+    Classes count equally, so that texts which tell nothing put no rare class in doubt.
+    """
+    best, leads, counts = classes.copy(), np.zeros(len(classes)), np.bincount(classes)
+    rows = np.random.default_rng(0).permutation(
+        np.flatnonzero(counts[classes] >= FEWEST_CLASS_ROWS)
+    )
+    if len(np.unique(classes[rows])) < 2:
+        return best, leads
+    for fold in (rows[start::FOLDS] for start in range(FOLDS)):
+        train = _affordable(texts, classes, np.setdiff1d(rows, fold), MAX_SECONDS / 2)
+        merits, known = (
+            _fitted(texts, classes, train, balanced=True),
+            np.isin(classes[fold], classes[train]),
+        )
+        fold, scale = fold[known], 0.0
+        for start in range(0, len(fold), step := max(1, MOST_MERITS // len(counts))):
+            own = merits(part := fold[start : start + step])
+            labelled = np.arange(len(part)), classes[part]
+            scales, weights = np.geomspace(0.05, 20, 24), 1 / counts[classes[part]]
+            scale = (
+                scale
+                or scales[np.argmax([log_softmax(s * own)[labelled] @ weights for s in scales])]
+            )
+            chances = softmax(scale * own)
+            best[part], leads[part] = own.argmax(1), chances.max(1) - chances[labelled]
+    return best, leads
 
 
 def _vectorizer(**options: Any) -> Any:
