@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from plmforge.inference.generation.writer import Writer
 from plmforge.server.errors import Json, OpenAIProblem, Refusal, problem
-from plmforge.server.routes import Body, JsonRoute, example, one_of, problems, texts_to_embed
+from plmforge.server.routes import Body, Count, JsonRoute, example, one_of, problems, texts_to_embed
 from plmforge.server.service import Service
 from plmforge.server.writing import Piece
 from plmforge.tasks.prompts import Prompt
@@ -22,7 +22,6 @@ from plmforge.tasks.prompts import Prompt
 Texts = Annotated[
     str | list[str] | list[int] | list[list[int]], one_of("a text, or a list of texts")
 ]
-Count = Annotated[int, Field(ge=1, le=2**31)]
 Stop = Annotated[str, Field(min_length=1, max_length=200)]
 Unused = Annotated[float | None, Field(description="Only 0 is supported.")]
 

@@ -1,10 +1,10 @@
 """What the two families of routes share."""
 
 from collections.abc import Callable, Coroutine
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,6 +13,8 @@ from plmforge.server.errors import Refusal, malformed
 from plmforge.server.service import while_connected
 from plmforge.text.cells import cell_text
 from plmforge.text.windows import Text
+
+Count = Annotated[int, Field(ge=1, le=2**31)]
 
 CAUSES = {
     400: "The body is no JSON, or its input is empty or unusable.",

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from plmforge.server.errors import Json, Problem, Refusal
-from plmforge.server.routes import Body, JsonRoute, example, one_of, problems, texts_to_embed
+from plmforge.server.routes import Body, Count, JsonRoute, example, one_of, problems, texts_to_embed
 from plmforge.server.service import SCORED, Cut, Outputs, Predictions, Service
 from plmforge.tasks.multilabel import Multilabel
 from plmforge.tasks.task import Scores, sigmoid
@@ -20,7 +20,6 @@ from plmforge.text.windows import Text
 
 Sides = Annotated[list[str], Field(min_length=1, max_length=2)]
 Row = dict[str, str | float | list[str] | None]
-Count = Annotated[int, Field(ge=1, le=2**31)]
 
 MOST_SCORES = 2**18
 VALUE_NAMES = {"regression": "value", "rerank": "relevance", "embedding": "similarity"}

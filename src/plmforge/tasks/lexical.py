@@ -98,11 +98,9 @@ def second_opinions(texts: Sequence[Text], classes: Ints) -> tuple[Ints, Scores]
         for start in range(0, len(fold), step := max(1, MOST_MERITS // len(counts))):
             own = merits(part := fold[start : start + step])
             labelled = np.arange(len(part)), classes[part]
-            scales, weights = np.geomspace(0.05, 20, 24), 1 / counts[classes[part]]
-            scale = (
-                scale
-                or scales[np.argmax([log_softmax(s * own)[labelled] @ weights for s in scales])]
-            )
+            if not scale:  # The fold's first rows calibrate it.
+                scales, weights = np.geomspace(0.05, 20, 24), 1 / counts[classes[part]]
+                scale = max(scales, key=lambda s: log_softmax(s * own)[labelled] @ weights)
             chances = softmax(scale * own)
             best[part], leads[part] = own.argmax(1), chances.max(1) - chances[labelled]
     return best, leads
